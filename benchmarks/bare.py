@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from benchmarks.race import DEVICE
 from funnelrank.data.batch import Batch
 from funnelrank.data.encoding import Encoding
+from funnelrank.embeddings.planning import HAS_GPU_KERNELS
 
 Step = Callable[[int], object]
+TABLES = DEVICE if HAS_GPU_KERNELS else torch.device("cpu")
+"""Where the tables are, for every contender."""
 
 
 class _Mmoe(nn.Module):
@@ -36,13 +39,14 @@ class _Mmoe(nn.Module):
 
 
 def fused_tables(encoding: Encoding) -> Any:
-    on_gpu = DEVICE.type == "cuda"
+    on_gpu = TABLES.type == "cuda"
     place = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)
     return SplitTableBatchedEmbeddingBagsCodegen(
         [(table.rows, table.dim, *place) for table in encoding.tables.values()],
         feature_table_map=[list(encoding.tables).index(each.table) for each in _by_table(encoding)],
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=0.05,
+        device=TABLES,
     )
 
 
@@ -54,7 +58,7 @@ def ids_and_offsets(encoding: Encoding, batch: Batch) -> tuple[Tensor, Tensor]:
     bags = [batch.bags[each.name] for each in _by_table(encoding)]
     ids = np.concatenate([each.ids for each in bags], dtype=np.int64)
     offsets = np.concatenate([[0], *(each.lengths for each in bags)], dtype=np.int64).cumsum()
-    return torch.from_numpy(ids).to(DEVICE), torch.from_numpy(offsets).to(DEVICE)
+    return torch.from_numpy(ids).to(TABLES), torch.from_numpy(offsets).to(TABLES)
 
 
 def bare_loop(encoding: Encoding, batches: list[Batch]) -> Step:
@@ -65,7 +69,7 @@ def bare_loop(encoding: Encoding, batches: list[Batch]) -> Step:
     labels = [torch.tensor(batch.own, device=DEVICE) for batch in batches]
 
     def step(at: int) -> None:
-        flat = tables(*ids[at])
+        flat = tables(*ids[at]).to(DEVICE)
         logits = model(torch.cat([flat, values[at]], 1) if encoding.valued else flat)
         nn.functional.binary_cross_entropy_with_logits(logits, labels[at]).backward()
         adam.step()

@@ -79,7 +79,7 @@ def _ours(case: Case, encoding: Encoding, batches: list[Batch], team: Team) -> C
     tables.initialise()
 
     def step(gradient: torch.Tensor, at: int) -> None:
-        lookup = tables.lookup(tables.request(batches[at]), team.device)
+        lookup = tables.lookup(tables.request(batches[at]), bare.TABLES)
         if torch.is_grad_enabled():
             lookup.update([gradient])
 
@@ -89,7 +89,7 @@ def _ours(case: Case, encoding: Encoding, batches: list[Batch], team: Team) -> C
 def _rivals(encoding: Encoding, batches: list[Batch]) -> dict[str, Callable[[torch.Tensor, int], None]]:
     fused, ids = bare.fused_tables(encoding), [bare.ids_and_offsets(encoding, each) for each in batches]
     bags = nn.ModuleList(
-        nn.EmbeddingBag(each.rows, each.dim, mode="sum", sparse=True, device=DEVICE)
+        nn.EmbeddingBag(each.rows, each.dim, mode="sum", sparse=True, device=bare.TABLES)
         for each in encoding.tables.values()
     )
     sgd = torch.optim.SGD(bags.parameters(), 0.05)
@@ -114,7 +114,7 @@ def measure(case: Case, team: Team) -> dict[str, Any]:
     """On several workers there are no rivals, and the figures are for all of them together."""
     encoding, batches = _inputs(case, team)
     steps = {"funnelrank": _ours(case, encoding, batches, team)} | ({} if team.size > 1 else _rivals(encoding, batches))
-    gradient = torch.randn(batches[0].rows, case.width * len(case.tables), device=team.device) * 1e-3
+    gradient = torch.randn(batches[0].rows, case.width * len(case.tables), device=bare.TABLES) * 1e-3
     lookups, figures = case.batch * case.ids_in_a_bag * len(case.tables), {}
     for mode in _MODES:
         with torch.set_grad_enabled(mode != "forward"):
@@ -157,7 +157,7 @@ def main(arguments: list[str] | None = None) -> None:
     sweeps |= {
         key.replace("_", " "): {str(at): replace(base, **{key: at}) for at in each} for key, each in values.items()
     }
-    if DEVICE.type == "cuda":
+    if bare.TABLES.type == "cuda":
         sweeps["placement"] = {each: replace(base, placement=each) for each in ("device", "uvm", "host")}
     sweeps["workload"] = {"wide": replace(base, tables=WIDE_TABLES, rounds=15)}
     sweeps = {"workload": {"toy": base}} if options.toy else sweeps

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import fbgemm_gpu
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec import optim
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -21,6 +22,7 @@ from funnelrank.errors import UserError
 from funnelrank.job.features import table_setting
 from funnelrank.job.schema import Job
 
+HAS_GPU_KERNELS: bool = fbgemm_gpu.__variant__ != "cpu"
 EPSILON = 1e-8
 RESERVED = 0.2  # of a GPU's memory, for the dense model and its activations
 _OPTIMIZERS = {

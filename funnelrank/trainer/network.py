@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.lookup import Lookup
-from funnelrank.embeddings.planning import Cluster, on_devices, plan_tables
+from funnelrank.embeddings.planning import HAS_GPU_KERNELS, Cluster, on_devices, plan_tables
 from funnelrank.embeddings.shards import Shard
 from funnelrank.embeddings.tables import Tables
 from funnelrank.embeddings.transfer import Request
@@ -35,9 +35,7 @@ class Network:
         # A GPU multiplies so fast that finding the repeats would cost more than it saves.
         self._finds_repeats = team.device.type == "cpu" and job.train.precision != "bf16"
         self.ranker = team.alone(lambda: Ranker(job, encoding, self.rows)).to(team.device)
-        on_host = job.embeddings.placement == "host" or team.device.type == "cpu"
-        if job.embeddings.placement == "uvm" and on_host and team.is_leader:
-            log.info("embeddings.placement is uvm, but there is no GPU to cache on: the tables stay in host memory.")
+        on_host = _tables_stay_on_host(job.embeddings.placement, team)
         device, group = (torch.device("cpu"), team.host_group) if on_host else (team.device, team.group)
         cluster = _cluster(team, device)
         plan = on_devices(team.lead(lambda: plan_tables(job, encoding, cluster)), team.each(lambda: str(device)))
@@ -60,6 +58,24 @@ class Network:
 def whole(name: str, tensor: Tensor) -> Shard:
     """A tensor of which every worker holds the same copy."""
     return Shard(name, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
+
+
+def _tables_stay_on_host(placement: str, team: Team) -> bool:
+    if placement == "host":
+        return True
+    if team.device.type == "cpu":
+        if placement == "uvm" and team.is_leader:
+            log.info("embeddings.placement is uvm, but there is no GPU to cache on: the tables stay in host memory.")
+        return True
+    if all(team.each(lambda: HAS_GPU_KERNELS)):
+        return False
+    if team.is_leader:
+        log.warning(
+            "embeddings.placement is %s, but this is FBGEMM's CPU build: the tables stay in host memory, which is "
+            "slower. Install fbgemm-gpu in place of fbgemm-gpu-cpu, or set embeddings.placement=host.",
+            placement,
+        )
+    return True
 
 
 def _machine() -> tuple[str, int]:

@@ -1,6 +1,6 @@
 """What only a GPU can show. `make test-gpu` runs these.
 
-Beside the CPU build of FBGEMM, the tables can only be on the host: pass `-k host`.
+Beside the CPU build of FBGEMM, the tables can only be on the host, and the other placements are skipped.
 """
 
 from functools import partial
@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import funnelrank
+from funnelrank.embeddings.planning import HAS_GPU_KERNELS
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
 from funnelrank.trainer.network import Network
@@ -19,6 +20,7 @@ from tests.logs import columns, funnel, set_up, small_job, write
 from tests.teams import largest_difference, whole_batch
 
 pytestmark = pytest.mark.gpu
+needs_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs FBGEMM's CUDA build")
 
 
 @pytest.fixture
@@ -42,7 +44,9 @@ def gap_from_cpu(job, tmp_path):
     )
 
 
-@pytest.mark.parametrize("placement", ["host", "device", "uvm"])
+@pytest.mark.parametrize(
+    "placement", ["host", *(pytest.param(each, marks=needs_kernels) for each in ("device", "uvm"))]
+)
 @pytest.mark.parametrize("compiled", ["false", "true"])
 def test_a_gpu_trains_the_model_that_a_cpu_does(gap_from_cpu, placement, compiled):
     assert gap_from_cpu(f"embeddings.placement={placement}", f"train.compile={compiled}") < 1e-4
@@ -72,5 +76,6 @@ def steps_that_may_not_wait(setup, team):
     return stepper.tally.take_means()["loss"]["click"]
 
 
+@needs_kernels
 def test_a_step_never_waits_for_the_device(job):
     assert np.isfinite(launch(Launch(device="cuda"), lambda: partial(steps_that_may_not_wait, set_up(job))))
