@@ -26,7 +26,7 @@ class Part:
 
 
 def planned_parts(job: Job, encoding: Encoding, cluster: Cluster) -> Iterator[Part]:
-    plan, keys = plan_tables(job, encoding, cluster), Collections(encoding).table_keys
+    plan, keys = plan_tables(job, encoding, cluster), Collections(job, encoding).table_keys
     placed = {key: each for collection in plan.plan.values() for key, each in collection.items()}
     for table, key in keys.items():
         for shard in placed[key].sharding_spec.shards:

@@ -12,6 +12,7 @@ from torchrec import (
 )
 
 from funnelrank.data.encoding import Encoding
+from funnelrank.job.schema import Job
 
 BAGS = "bags"
 
@@ -23,18 +24,20 @@ def _leave_empty(weights: torch.Tensor) -> torch.Tensor:
 class Collections(nn.Module):
     """Tables that give a pooled vector go in one collection, `bags`.
 
-    A table that a sequence reads gives a vector for each id. Such tables go in a collection for
-    each width, along with the features that share them. TorchRec's names may not hold a dot, so it
-    knows tables and features by number.
+    A table that a sequence reads gives a vector for each id, unless the model reads only their mean.
+    Such tables go in a collection for each width, along with the features that share them. TorchRec's names
+    may not hold a dot, so it knows tables and features by number.
     """
 
-    def __init__(self, encoding: Encoding) -> None:
+    def __init__(self, job: Job, encoding: Encoding, by_item: bool = False) -> None:
+        """`by_item` asks for every sequence's items, as a bundle's model takes them."""
         super().__init__()
         self.table_keys = {name: f"t{at}" for at, name in enumerate(encoding.tables)}
         self.feature_keys = {each.name: f"f{at}" for at, each in enumerate(encoding.looked_up)}
         self.features: dict[str, list[str]] = {}
         """Each collection's features, in the order that it takes them."""
-        unpooled = {history.table for history in encoding.histories}
+        averaged = () if by_item else job.averaged_histories
+        unpooled = {history.table for history in encoding.histories if history.name not in averaged}
         configs: dict[str, list[Any]] = {}
         for name, table in encoding.tables.items():
             readers = [each for each in encoding.looked_up if each.table == name]

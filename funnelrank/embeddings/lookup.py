@@ -42,6 +42,11 @@ def as_items(embeddings: Tensor, bags: Bags, gaps: np.ndarray | None = None) -> 
     return Items(padded(embeddings), to_device(present, embeddings.device), buckets)
 
 
+def as_one_item(sums: Tensor, bags: Bags) -> Items:
+    """A history that the table has pooled. Its one item has the mean of them all."""
+    return Items(as_means(sums, bags).unsqueeze(1), to_device(bags.lengths[:, None] > 0, sums.device), None)
+
+
 def sum_of(embeddings: Tensor, bags: Bags) -> Tensor:
     """Pools `embeddings`, one for each id of the bags. An empty bag gives zeros."""
     rows = np.repeat(np.arange(len(bags.lengths)), bags.lengths)

@@ -72,9 +72,9 @@ def sharders(job: Job) -> list[Any]:
     return [kind(fused_params=dict(fused), qcomm_codecs_registry=codecs) for kind in (_BagSharder, _ItemSharder)]
 
 
-def plan_tables(job: Job, encoding: Encoding, cluster: Cluster) -> Any:
+def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = False) -> Any:
     """A TorchRec ShardingPlan. It allocates nothing."""
-    collections = Collections(encoding)
+    collections = Collections(job, encoding, by_item)
     # The planner takes the optimizer from the parameters, and not from the sharders. Untold, it leaves no room for it.
     apply_optimizer_in_backward(_STATE_LIKE[job.embeddings.optimizer], collections.parameters(), {})
     # The kernel is forced: the `dense` one, which TorchRec may pick, has no fused optimizer either.

@@ -16,20 +16,25 @@ from funnelrank.data.encoding import Encoding
 from funnelrank.data.features import Keys
 from funnelrank.data.leaves import Leaves
 from funnelrank.embeddings.collections import BAGS, Collections
-from funnelrank.embeddings.lookup import Lookup, as_items, as_means, sum_of
+from funnelrank.embeddings.lookup import Lookup, as_items, as_means, as_one_item, sum_of
 from funnelrank.embeddings.planning import sharders
 from funnelrank.embeddings.shards import Shard, fill
-from funnelrank.embeddings.transfer import Request, Sent, on, to_device
+from funnelrank.embeddings.transfer import Kept, Request, Sent, on, to_device
 from funnelrank.job.schema import Job
-from funnelrank.models.inputs import Inputs
+from funnelrank.models.inputs import Inputs, Items
+
+_Pooled = tuple[list[str], list[int], Tensor]
+"""Features, their widths, and their vectors side by side."""
 
 
 class Tables:
     """Every worker makes the same calls, in the same order, with batches of the same size."""
 
-    def __init__(self, job: Job, encoding: Encoding, plan: Any, group: ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self, job: Job, encoding: Encoding, plan: Any, group: ProcessGroup, device: torch.device, by_item: bool
+    ) -> None:
         self._device, self._seed = device, job.run.seed
-        self._collections = Collections(encoding)
+        self._collections = Collections(job, encoding, by_item)
         self._sharded = DistributedModelParallel(
             self._collections,
             env=ShardingEnv.from_process_group(group),
@@ -46,7 +51,15 @@ class Tables:
             for each in encoding.pooled
             if isinstance(each, Leaves) or (isinstance(each, Keys) and each.is_list)
         }
-        self._history_names = {each.name for each in encoding.histories}
+        self._history_names = [each.name for each in encoding.histories]
+        self.pooled_histories = set(self._history_names) & set(self._collections.features.get(BAGS, ()))
+        self._kept: dict[str, int] = {}
+        """A lone worker's pooled features and their widths, in the order that its tables take them."""
+        if group.size() == 1 and BAGS in self._collections.features:
+            by_key = {self._collections.feature_keys[each.name]: each for each in encoding.looked_up}
+            keys = [self._collections.feature_keys[name] for name in self._collections.features[BAGS]]
+            order = Kept.order_of(self._sharded.module.get_submodule(BAGS), keys, device)
+            self._kept = {by_key[key].name: encoding.tables[by_key[key].table].dim for key in order}
 
     def initialise(self, but: Container[str] = ()) -> None:
         for table, shard in self._weights():
@@ -73,14 +86,14 @@ class Tables:
 
     def request(self, batch: Batch) -> Request:
         """Starts a batch's ids on their way. They do not depend on the weights, so this can be done a step ahead."""
+        return Request(batch, {collection: self._send(collection, batch) for collection in self._collections.features})
+
+    def _send(self, collection: str, batch: Batch) -> Sent | Kept:
+        sharded = self._sharded.module.get_submodule(collection)
+        if collection == BAGS and self._kept:
+            return Kept(sharded, self._jagged(batch, list(self._kept)), list(self._kept.values()))
         with on(self._stream):
-            sent = {
-                collection: Sent(
-                    self._sharded.module.get_submodule(collection), self._jagged(batch, names), self._stream
-                )
-                for collection, names in self._collections.features.items()
-            }
-        return Request(batch, sent)
+            return Sent(sharded, self._jagged(batch, self._collections.features[collection]), self._stream)
 
     def lookup(self, request: Request, device: torch.device, looked_up: Callable[[], None] = lambda: None) -> Lookup:
         """`device` is the dense model's. `looked_up` is called when all that is left is to wait for other workers."""
@@ -94,7 +107,7 @@ class Tables:
             seam.append(output.detach().to(device).requires_grad_(torch.is_grad_enabled()))
             return seam[-1]
 
-        pooled: list[tuple[list[str], list[int], Tensor]] = []
+        pooled: list[_Pooled] = []
         histories = {}
         for collection, names in features.items():
             result = found[collection].wait()
@@ -108,8 +121,24 @@ class Tables:
                     histories[name] = as_items(embeddings, batch.bags[name], batch.gaps.get(name))
                 else:
                     pooled.append(([key], [embeddings.shape[1]], sum_of(embeddings, batch.bags[name])))
-        values = to_device(batch.values, device)
-        return Lookup(Inputs(self._side_by_side(pooled, batch, values), values, histories), outputs, seam)
+        return Lookup(self._inputs(pooled, histories, batch, to_device(batch.values, device)), outputs, seam)
+
+    def _inputs(self, pooled: list[_Pooled], histories: dict[str, Items], batch: Batch, values: Tensor) -> Inputs:
+        if len(pooled) == 1 and pooled[0][0] == self._pooled_keys and not self._lists:
+            return Inputs(pooled[0][2], values, histories)
+        # TorchRec's columns come in an order that depends on the plan. The model's does not.
+        blocks = {
+            key: block
+            for keys, widths, tensor in pooled
+            for key, block in zip(keys, tensor.split(widths, 1), strict=True)
+        }
+        blocks |= {key: as_means(blocks[key], batch.bags[name]) for key, name in self._lists.items()}
+        histories = {
+            name: histories.get(name) or as_one_item(blocks[self._collections.feature_keys[name]], batch.bags[name])
+            for name in self._history_names
+        }
+        side_by_side = torch.cat([values[:, :0], *(blocks[key] for key in self._pooled_keys)], 1)
+        return Inputs(side_by_side, values, histories)
 
     def _jagged(self, batch: Batch, names: list[str]) -> KeyedJaggedTensor:
         bags = [batch.bags[name] for name in names]
@@ -120,18 +149,6 @@ class Tables:
             stride=len(batch.weight),
             length_per_key=[len(each.ids) for each in bags],
         )
-
-    def _side_by_side(self, pooled: list[tuple[list[str], list[int], Tensor]], batch: Batch, values: Tensor) -> Tensor:
-        """TorchRec's columns come in an order that depends on the plan. The model's does not."""
-        if len(pooled) == 1 and pooled[0][0] == self._pooled_keys and not self._lists:
-            return pooled[0][2]
-        blocks = {
-            key: block
-            for keys, widths, tensor in pooled
-            for key, block in zip(keys, tensor.split(widths, 1), strict=True)
-        }
-        blocks |= {key: as_means(blocks[key], batch.bags[name]) for key, name in self._lists.items()}
-        return torch.cat([values[:, :0], *(blocks[key] for key in self._pooled_keys)], 1)
 
     def _weights(self) -> Iterator[tuple[str, Shard]]:
         for key, sharded in self._sharded.state_dict().items():

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchrec import KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed.embedding_types import KJTList
+from torchrec.distributed.types import NoWait
 
 from funnelrank.data.batch import Batch
 
@@ -47,6 +50,30 @@ class Sent:
         return self._collection.compute_and_output_dist(self._context, ids)
 
 
+class Kept:
+    """A lone worker's bags, which go nowhere. TorchRec's exchange would add a fifth to the cost of looking them up.
+
+    `ids` must be in the order that `order_of` gives, and `widths` are those of its features.
+    """
+
+    def __init__(self, collection: Any, ids: KeyedJaggedTensor, widths: list[int]) -> None:
+        self._collection, self._ids, self._widths = collection, ids, widths
+
+    @staticmethod
+    def order_of(collection: Any, keys: list[str], device: torch.device) -> list[str]:
+        """The order in which the tables take their features, as one exchange of an empty row shows it."""
+        none = torch.zeros(len(keys), dtype=torch.int64, device=device)
+        (arrived,) = Sent(collection, KeyedJaggedTensor(keys, none[:0], lengths=none), None).advance().wait()
+        return list(arrived.keys())
+
+    def advance(self) -> None:
+        pass
+
+    def look_up(self) -> Any:
+        (pooled,) = self._collection.compute(self._collection.create_context(), KJTList([self._ids]))
+        return NoWait(KeyedTensor(self._ids.keys(), self._widths, pooled))
+
+
 def on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
     return torch.cuda.stream(stream) if stream else nullcontext()
 
@@ -54,7 +81,7 @@ def on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
 @dataclass(frozen=True)
 class Request:
     batch: Batch
-    sent: Mapping[str, Sent]
+    sent: Mapping[str, Sent | Kept]
 
     def advance(self) -> None:
         """Optional. It is best called once the GPU has work queued, since the host waits in it."""

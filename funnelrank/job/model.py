@@ -67,6 +67,11 @@ class Expert(_Network):
     features: Annotated[list[Name], Field(min_length=1)] | None = None
     """The features that it reads, at the first level. Some expert must read each. Default: all."""
 
+    def reads_items(self, name: str, sequence: Feature) -> bool:
+        """Whether it has an encoder of its own for this sequence."""
+        has_encoder = self.kind == "transformer" or (self.kind == "din" and bool(sequence.query))
+        return has_encoder and (self.features is None or name in self.features)
+
 
 def _count_as_group(group: object) -> object:
     if type(group) is int and 0 <= group <= MAX_EXPERTS:

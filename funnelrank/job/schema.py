@@ -62,6 +62,17 @@ class Job(Section):
     def graph(self) -> TaskGraph:
         return TaskGraph(self.tasks)
 
+    @property
+    def averaged_histories(self) -> set[str]:
+        """The sequences of which the model reads only the items' mean."""
+        experts = [expert for group in (self.model.experts or {}).values() for expert in group]
+        return {
+            name
+            for name, feature in self.features.items()
+            if feature.encoder == "mean" and not feature.timestamps
+            if not any(expert.reads_items(name, feature) for expert in experts)
+        }
+
     def resolved(self) -> dict[str, Any]:
         """The job as plain values, with every default written out."""
         return self.model_dump(mode="json", exclude_none=True)

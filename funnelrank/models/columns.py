@@ -42,4 +42,4 @@ class Select:
 
     def _join(self, runs: Sequence[Tensor], wanted: bool) -> Tensor:
         taken = [run for run, each in zip(runs, self._wanted, strict=True) if each == wanted]
-        return torch.cat(taken, 1) if taken else runs[0][:, :0]
+        return torch.cat(taken, 1) if len(taken) > 1 else taken[0] if taken else runs[0][:, :0]

@@ -21,8 +21,7 @@ class _Expert(nn.Module):
         encoders = {
             name: HistoryEncoder(spec.kind, features[name], width, activation)
             for name, width in blueprint.history_widths.items()
-            if spec.features is None or name in spec.features
-            if spec.kind == "transformer" or (spec.kind == "din" and features[name].query)
+            if spec.reads_items(name, features[name])
         }
         self.histories = Named("feature", encoders)
         columns = widths(self.select.blocks) | {f"{spec.kind}/{name}": each.width for name, each in encoders.items()}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
 from funnelrank.data.batch import Bags
 from funnelrank.data.encoding import Encoding
@@ -23,7 +23,8 @@ from funnelrank.data.features import Keys, Number
 from funnelrank.data.keymaps import Vocabulary
 from funnelrank.models.columns import Block, Select
 
-_ROWS_FOR_EACH_VALUE = 8
+# Multiplying one more value of a feature costs about what this many rows save by it.
+_ROWS_FOR_EACH_VALUE = 12
 _FEWEST_FEATURES = 4
 
 
@@ -53,7 +54,10 @@ class FewValued:
             if each.part == "embedding" and values.get(each.feature, rows) * _ROWS_FOR_EACH_VALUE <= rows
         ]
         self.width = max(counts := Counter(each.width for each in few), key=counts.__getitem__, default=0)
-        chosen = {each for each in few if each.width == self.width}
+        # Every feature is padded to the most values, so one with many can cost more than it saves.
+        ranked = sorted((each for each in few if each.width == self.width), key=lambda each: values[each.feature])
+        savings = [at * (rows - values[each.feature] * _ROWS_FOR_EACH_VALUE) for at, each in enumerate(ranked, 1)]
+        chosen = set(ranked[: np.argmax([0, *savings])])
         self.names = [each.feature for each in blocks if each in chosen]
         self._values = max((values[name] for name in self.names), default=0)
         self.select = Select(blocks, chosen.__contains__)
@@ -91,9 +95,11 @@ class Factored(NamedTuple):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         few, rest = self.select.split(weight)
-        products = self.distinct @ few.unflatten(1, (len(self.distinct), -1)).permute(1, 2, 0)
-        if bias is not None:  # every row takes exactly one of the first feature's products
-            products[0] += bias
+        matrices = few.unflatten(1, (len(self.distinct), -1)).permute(1, 2, 0)
+        if bias is None:
+            products = self.distinct @ matrices
+        else:  # every row takes exactly one of the first feature's products
+            products = pad(bias[None, None], (0, 0, 0, 0, 0, len(matrices) - 1)).baddbmm(self.distinct, matrices)
         summed: Tensor = _Sum.apply(products.flatten(0, 1), self.repeats.codes, self.repeats.rows, self.repeats.starts)
         return summed.addmm_(self.rest, rest.T)
 

@@ -35,7 +35,7 @@ _MOST_BLOCKS = 64
 
 
 def export(asked: Export, team: Team) -> dict[str, Any]:
-    encoding, network = asked.encoding, Network(asked.job, asked.encoding, team)
+    encoding, network = asked.encoding, Network(asked.job, asked.encoding, team, by_item=True)
     with ExitStack() as draft:
         paths = team.lead(lambda: draft.enter_context(drafting(asked.out)))
 

@@ -95,9 +95,10 @@ class Learner:
         network = self._network
         blank = collate([], Encoder(network.encoding)).padded(network.rows)
         inputs = network.lookup(network.tables.request(blank)).inputs
-        features = network.job.features
+        features, pooled = network.job.features, network.tables.pooled_histories
         histories = {
-            name: _lengthened(items, features[name].max_length or 1) for name, items in inputs.histories.items()
+            name: items if name in pooled else _lengthened(items, features[name].max_length or 1)
+            for name, items in inputs.histories.items()
         }
         return inputs._replace(histories=histories)
 

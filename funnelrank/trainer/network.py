@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 class Network:
     """The tables are allocated, and hold nothing until they are initialised or loaded."""
 
-    def __init__(self, job: Job, encoding: Encoding, team: Team) -> None:
+    def __init__(self, job: Job, encoding: Encoding, team: Team, by_item: bool = False) -> None:
+        """`by_item` looks every sequence up item by item, as a bundle does, even one that a table could pool."""
         self.job, self.encoding, self.team = job, encoding, team
         self.objective = Objective(job.graph, encoding.label_means)
         self.rows = -(-job.train.batch_size // team.size)
@@ -38,8 +39,8 @@ class Network:
         on_host = _tables_stay_on_host(job.embeddings.placement, team)
         device, group = (torch.device("cpu"), team.host_group) if on_host else (team.device, team.group)
         cluster = _cluster(team, device)
-        plan = on_devices(team.lead(lambda: plan_tables(job, encoding, cluster)), team.each(lambda: str(device)))
-        self.tables = Tables(job, encoding, plan, group, device)
+        plan = team.lead(lambda: plan_tables(job, encoding, cluster, by_item))
+        self.tables = Tables(job, encoding, on_devices(plan, team.each(lambda: str(device))), group, device, by_item)
 
     def lookup(self, request: Request) -> Lookup:
         clock = self.team.clock
