@@ -10,6 +10,8 @@ from funnelrank.data.encoding import Encoder
 from funnelrank.data.features import Encoded
 from funnelrank.data.keymaps import MISSING
 
+_LISTS = (pa.LargeListArray, pa.FixedSizeListArray)
+
 
 @dataclass(frozen=True)
 class Bags:
@@ -81,12 +83,13 @@ def as_batch(columns: Encoded | pa.RecordBatch, source: pa.RecordBatch, encoder:
 def _flat(column: np.ndarray | pa.Array) -> np.ndarray:
     if isinstance(column, np.ndarray):
         return column
-    return np.asarray((column.flatten() if column.type.num_fields else column).to_numpy(zero_copy_only=False))
+    flat: np.ndarray = (column.flatten() if isinstance(column, _LISTS) else column).to_numpy(False)
+    return flat
 
 
 def _bags(column: np.ndarray | pa.Array) -> Bags:
     ids = _flat(column)
-    if not isinstance(column, np.ndarray) and column.type.num_fields:
+    if isinstance(column, _LISTS):
         return Bags(ids, np.diff(column.offsets.to_numpy()))
     present = ids != MISSING
-    return Bags(ids if present.all() else ids[present], present)
+    return Bags(ids if np.count_nonzero(present) == len(ids) else ids[present], present)

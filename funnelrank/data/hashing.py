@@ -6,10 +6,16 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
 
 def splitmix64(state: np.ndarray) -> np.ndarray:
     """The first output of the splitmix64 generator, for each uint64 state."""
-    mixed = state + np.uint64(0x9E3779B97F4A7C15)
+    return _mix(state + _GOLDEN)
+
+
+def _mix(mixed: np.ndarray) -> np.ndarray:
+    """In place."""
     mixed ^= (shifted := mixed >> np.uint64(30))
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
     mixed ^= np.right_shift(mixed, np.uint64(27), out=shifted)
@@ -24,9 +30,10 @@ def hash_keys(keys: pa.Array, table: str) -> np.ndarray:
     is_integer = pa.types.is_integer(keys.type)
     keys = keys.fill_null(0 if is_integer else b"") if keys.null_count else keys
     if is_integer:
-        return splitmix64(keys.to_numpy().view(np.uint64) ^ np.uint64(salt))
+        state = keys.to_numpy().view(np.uint64) ^ np.uint64(salt)
+        return _mix(np.add(state, _GOLDEN, out=state))
     # Each distinct key is hashed once, in a loop that never leaves C.
     encoded = keys.dictionary_encode()
     distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, distinct, repeat(salt)), np.uint64, len(distinct))
+    hashes = np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, distinct, repeat(salt))), ">u8").astype(np.uint64)
     return np.asarray(hashes.take(encoded.indices.to_numpy()))

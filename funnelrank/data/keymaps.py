@@ -37,7 +37,7 @@ class _KeyedTable(_Table):
         return self._rows(as_keys(name, column, self.keys))
 
     def _rows(self, keys: pa.Array) -> np.ndarray:
-        rows = self._find(keys).astype(np.int32)
+        rows = self._find(keys).astype(np.int32, copy=False)
         if keys.null_count:
             rows[is_null(keys)] = MISSING
         return rows
@@ -52,7 +52,10 @@ class Hashed(_KeyedTable):
     def _find(self, keys: pa.Array) -> np.ndarray:
         hashes, rows = hash_keys(keys, self.name), np.uint64(self.rows)
         # The remainder. NumPy divides by a constant several times faster than it takes one, and 32 bits hold it.
-        return hashes.astype(np.uint32) - (hashes // rows).astype(np.uint32) * np.uint32(rows)
+        low, quotients = hashes.astype(np.uint32), np.floor_divide(hashes, rows, out=hashes).astype(np.uint32)
+        quotients *= np.uint32(rows)
+        low -= quotients
+        return low.view(np.int32)
 
 
 class Vocabulary(_KeyedTable):
