@@ -5,6 +5,8 @@ BIN := .venv/bin
 LOCK := locks/$(STACK).txt
 VENV := .venv/.installed
 DEMO := runs/demo
+# Many tests start two workers, which would want a GPU each.
+ON_ONE_CORE := OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES=
 # Each test starts processes of its own, which would all compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,10 +23,10 @@ demo: $(VENV)
 	@$(BIN)/python examples/shop/show.py $(DEMO)/predictions.parquet
 
 test: lint tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(ON_ONE_CORE) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(VENV) tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow
+	$(ON_ONE_CORE) $(BIN)/pytest -m slow
 
 test-gpu: $(VENV)
 	$(BIN)/pytest -m gpu tests/gpu
