@@ -64,6 +64,33 @@ def test_the_tables_train_as_plain_embedding_bags_do_and_every_one_moves(tmp_pat
         assert (weights - first[name]).abs().max() > 1e-4
 
 
+def after_some_steps(setup, by_item):
+    batch = whole_batch(setup)
+    with lone_team() as team:
+        network = Network(setup.job, setup.encoding, team, by_item)
+        network.tables.initialise()
+        for _ in range(3):
+            lookup = network.lookup(network.tables.request(batch))
+            (logits := network.ranker(lookup.inputs).logits).square().mean().backward()
+            lookup.update([each.grad for each in lookup.seam])
+        weights = {shard.name: shard.tensor.clone() for shard in network.tables.weights()}
+    return lookup.inputs.histories["tags"].embeddings.shape[1], logits, weights
+
+
+@pytest.mark.parametrize("options", [{}, {"table": "item"}, {"table": "item", "query": "item", "encoder": "mean"}])
+def test_a_mean_sequence_is_pooled_in_its_table_and_trains_as_it_does_item_by_item(tmp_path, options):
+    setup = setup_for(tmp_path, features=FEATURES | {"tags": {"type": "sequence", **options}})
+    (one, *pooled), (longest, *by_item) = (after_some_steps(setup, each) for each in (False, True))
+    assert (one, longest) == (1, 3)
+    torch.testing.assert_close(pooled, by_item)
+
+
+def test_a_mean_sequence_is_not_pooled_where_an_expert_reads_its_items(tmp_path):
+    model = {"experts": [{"kind": "transformer"}, {"kind": "mlp"}]}
+    setup = setup_for(tmp_path, features=FEATURES | {"tags": {"type": "sequence"}}, model=model)
+    assert after_some_steps(setup, by_item=False)[0] == 3
+
+
 def filled(table="t", seed=0, offsets=(0, 0), shape=(10_000, 8)):
     shard = Shard(table, (10_000, 8), offsets, torch.empty(shape))
     fill(shard, table, seed)

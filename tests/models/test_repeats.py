@@ -50,6 +50,13 @@ def test_the_logits_and_every_gradient_are_those_of_the_plain_product(sharing):
     assert not all(map(torch.equal, factored, plain)), "the sums were not taken in another order"
 
 
+def test_a_feature_is_left_out_where_padding_the_others_to_its_values_would_cost_more_than_it_saves():
+    case = Case({}, FEATURES)
+    tables = case.encoding.tables | {"c": case.encoding.tables["c"].model_copy(update={"rows": 60})}
+    encoding = case.encoding.model_copy(update={"tables": tables})
+    assert ["c" in Ranker(case.job, encoding, rows).encoder.few_valued.names for rows in (1024, 8192)] == [False, True]
+
+
 def test_nothing_is_factored_where_a_batch_is_too_small_for_values_to_repeat():
     case = Case({}, FEATURES)
     assert Ranker(case.job, case.encoding, 16).encoder.few_valued.find({}) is None

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit, softmax
 
 from funnelrank.models.gates import Gate
+from funnelrank.models.inputs import Features
 from funnelrank.models.layers import initialise
 from tests.models.cases import DIM, TASKS, Case
 
@@ -55,6 +56,12 @@ def test_gated_weighs_each_feature_by_a_sum_of_sigmoids_normalised_within_the_ta
         item, price, user = np.split(3 * summed / summed.sum(1, keepdims=True), 3, axis=1)
         hidden[task] = case.flat * np.hstack([item] * DIM + [price] * DIM + [user] * DIM + [price])
     assert_allclose(case.logits(), case.towers(hidden))
+
+
+def test_the_gradient_of_gated_is_the_numerical_one():
+    case = Case({"sharing": "gated"})
+    flat = torch.tensor(case.flat, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda flat: tuple(case.ranker.structure(Features(flat)).values()), flat)
 
 
 @pytest.mark.parametrize("kind", GATES)

@@ -16,13 +16,15 @@ from tests.teams import largest_difference, stored_tensors
 
 @pytest.fixture
 def job(tmp_path):
-    """With enough few-valued features to be factored, a history, and a last batch that is short."""
+    """With enough few-valued features to be factored, two kinds of history, and a last batch that is short."""
     rows = funnel(1300).append_column("seen", pa.array([list(range(row % 5)) for row in range(1300)]))
+    rows = rows.append_column("met", rows["seen"])
     for at in (2, 3, 5):
         rows = rows.append_column(f"every{at}", pa.array(np.arange(1300) % at))
     write(rows, tmp_path / "train" / "a.parquet")
     job = small_job(tmp_path, train={"batch_size": 128, "epochs": 2}, model={"experts": 2})
     job["features"] |= {"every": {"type": "category", "columns": "every*"}, "seen": {"type": "sequence"}}
+    job["features"]["met"] = {"type": "sequence", "table": "user", "query": "user"}
     return job
 
 
