@@ -42,8 +42,8 @@ class Embeddings(Section):
 
 
 class Optimizer(Section):
-    lr: Positive = 0.001
-    """Adam's learning rate."""
+    lr: Positive = 0.003
+    """Adam's learning rate. A stored run that began at 0.001, the earlier default, goes on at that."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """This rate and the tables' rise linearly over the run's first steps."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0

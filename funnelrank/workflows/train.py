@@ -37,6 +37,7 @@ def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
 def _prepare(job: Job) -> Work[dict[str, Any]]:
     """Finds every mistake that it can. It writes nothing."""
     run = RunFolder(locate(job.run.dir))
+    job = run.with_its_defaults(job)
     data, valid = scan_job(job)
     enforce(footer_findings(job, data, valid))
     warm_start = None

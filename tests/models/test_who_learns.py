@@ -100,7 +100,7 @@ def test_lr_scale_multiplies_the_step_of_the_tasks_own_parameters(sharing, own):
     optimizer.step(1.0, torch.tensor(1.0), torch.tensor(False))
     scaled = ("heads.task=buy.", *(f"structure.{path}.task=buy." for path in own))
     for name, weights in case.weights.items():  # Adam's first step is its learning rate
-        assert_allclose(before[name] - weights, 0.003 if name.startswith(scaled) else 0.001, rtol=1e-4, err_msg=name)
+        assert_allclose(before[name] - weights, 0.009 if name.startswith(scaled) else 0.003, rtol=1e-4, err_msg=name)
 
 
 @every_model

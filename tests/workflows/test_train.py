@@ -53,6 +53,20 @@ def test_raising_the_epochs_extends_a_run_to_just_what_a_longer_one_would_be(fol
     assert funnelrank.train(job, ["train.epochs=2"]) == summary
 
 
+def test_a_run_that_began_under_the_earlier_default_rate_goes_on_at_that_rate(folder):
+    job, earlier = small_job(folder), "train.optimizer.lr=0.001"
+    funnelrank.train(job, [earlier, "train.epochs=2", f"run.dir={folder}/unbroken"])
+    funnelrank.train(job, [earlier])
+    with pytest.raises(UserError, match=r"lr: was 0\.001, is now 0\.003"):
+        funnelrank.train(job, ["train.optimizer.lr=0.003"])
+    funnelrank.train(job, ["train.epochs=2"])
+    assert largest_difference(*(stored_tensors(folder / run, folder) for run in ("run", "unbroken"))) == 0
+
+    funnelrank.train(job, ["train.optimizer.lr=0.01", f"run.dir={folder}/chosen"])
+    with pytest.raises(UserError, match=r"lr: was 0\.01, is now 0\.003"):
+        funnelrank.train(job, [f"run.dir={folder}/chosen"])
+
+
 def test_early_stopping_keeps_the_best_checkpoint_and_evaluate_uses_it(folder):
     features = {"row": {"type": "id"}, "user": {"type": "id"}}  # a key for each row can only be memorised
     job = small_job(folder, features=features, data={"valid": str(folder / "valid")}, checkpoint={"keep": 1})
@@ -125,7 +139,7 @@ def test_a_tasks_weight_scales_its_pull_on_the_tables(folder):
 def test_lr_scale_and_warm_up_scale_the_first_step(folder):
     moved = first_step(folder, "scaled", "tasks.buy.lr_scale=5", "train.optimizer.warmup_steps=4")
     sizes = {name: np.abs(change).max() for name, change in moved.items() if name.startswith("dense/")}
-    assert sizes == {name: pytest.approx((5 if "task=buy" in name else 1) * 0.001 / 4, rel=0.01) for name in sizes}
+    assert sizes == {name: pytest.approx((5 if "task=buy" in name else 1) * 0.003 / 4, rel=0.01) for name in sizes}
     assert moved["table/colour"] == pytest.approx(first_step(folder, "plain")["table/colour"] / 4, abs=1e-7)
 
 
