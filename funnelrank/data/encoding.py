@@ -47,6 +47,16 @@ class Encoding(Stored):
         return [feature for feature in self.features if isinstance(feature, History)]
 
     @property
+    def table_bytes(self) -> dict[str, int]:
+        """Of each table's weights, the largest first."""
+        sizes = {name: 4 * table.rows * table.dim for name, table in self.tables.items()}
+        return dict(sorted(sizes.items(), key=lambda each: -each[1]))
+
+    def describe_size(self) -> str:
+        largest, size = next(iter((sizes := self.table_bytes).items()))
+        return f'the tables take {sum(sizes.values()) / 2**30:,.1f} GiB ("{largest}" {size / 2**30:,.1f})'
+
+    @property
     def valued(self) -> dict[str, int]:
         """The features that also enter as plain numbers, with their widths."""
         return {

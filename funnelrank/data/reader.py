@@ -50,18 +50,17 @@ class Reader:
             location = self.manifest.files[piece.file].location
             with blaming(location):
                 with parquet_errors(location, f"row group {piece.group}"):
-                    cells = self._cells_in_a_row(self._layout(piece.file), piece.group)
-                decoded = self._decode(piece, max(min(_CHUNK_ROWS, _CHUNK_CELLS // cells), 1))
+                    cells = self._cells_in_a_row(layout := self._layout(piece.file), piece.group)
+                decoded = self._decode(piece, layout, max(min(_CHUNK_ROWS, _CHUNK_CELLS // cells), 1))
                 chunks = map(self._transform, map(self._select, decoded))
                 yield from list(chunks) if piece.rows <= min(_FEW_ROWS, _FEW_CELLS // cells) else chunks
 
-    def _decode(self, piece: Piece, chunk_rows: int) -> Iterator[pa.RecordBatch]:
+    def _decode(self, piece: Piece, layout: _Layout, chunk_rows: int) -> Iterator[pa.RecordBatch]:
         location = self.manifest.files[piece.file].location
         with (
             parquet_errors(location, f"row group {piece.group}"),
             location.filesystem.open_input_file(location.path) as source,
         ):
-            layout = self._layout(piece.file)
             # On a disk, only both of these settings together bound the memory. On an object store,
             # fetching the row group's columns in a few large requests is what makes it fast.
             parquet = pq.ParquetFile(

@@ -125,14 +125,9 @@ def on_devices(plan: Any, devices: list[str]) -> Any:
 
 
 def _does_not_fit(encoding: Encoding, cluster: Cluster) -> str:
-    sizes = {name: 4 * table.rows * table.dim / 2**30 for name, table in encoding.tables.items()}
-    largest, memory = (
-        max(sizes, key=sizes.__getitem__),
-        (cluster.device_memory or cluster.host_memory) / 2**30,
-    )
+    memory = (cluster.device_memory or cluster.host_memory) / 2**30
     more = "GPUs, or embeddings.placement: uvm" if cluster.device_memory else "machines"
     return (
-        f'features: the tables take {sum(sizes.values()):.1f} GiB ("{largest}" {sizes[largest]:.1f}). With their '
-        f"optimizer state and a batch they do not fit {cluster.workers} worker(s) of {memory:.1f} GiB. Use fewer "
-        f"buckets, a smaller dim, or more {more}."
+        f"features: {encoding.describe_size()}. With their optimizer state and a batch they do not fit "
+        f"{cluster.workers} worker(s) of {memory:.1f} GiB. Use fewer buckets, a smaller dim, or more {more}."
     )

@@ -61,13 +61,11 @@ def small_tables(encoding: Encoding, sample: Batch, share: float) -> Iterator[Fi
 
 def large_tables(encoding: Encoding) -> Iterator[Finding]:
     """Only a warning, since the job may be meant for other machines. `train` refuses it on this one."""
-    sizes = {name: 4 * table.rows * table.dim / 2**30 for name, table in encoding.tables.items()}
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    if sum(sizes.values()) > memory:
-        largest = max(sizes, key=sizes.__getitem__)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if sum(encoding.table_bytes.values()) > memory:
         yield Finding(
             "warning",
             "table",
-            f'the tables take {sum(sizes.values()):,.1f} GiB ("{largest}" {sizes[largest]:,.1f}), and this machine has '
-            f"{memory:,.1f}. Train on more machines, or use fewer buckets or a smaller dim.",
+            f"{encoding.describe_size()}, and this machine has {memory / 2**30:,.1f}. "
+            "Train on more machines, or use fewer buckets or a smaller dim.",
         )

@@ -59,15 +59,14 @@ def _fitted(job: Job, encoding: Encoding, cluster: Cluster) -> list[Part]:
 
 def _what_would_fit(job: Job, encoding: Encoding, cluster: Cluster, node: int) -> str:
     """Each cure is one that the planner has accepted."""
-    sizes = {name: 4 * table.rows * table.dim for name, table in encoding.tables.items()}
-    largest = max(sizes, key=sizes.__getitem__)
+    sizes = encoding.table_bytes
     cures = [
         _more_gpus(job, encoding, cluster, node, sum(sizes.values())),
         _another_placement(job, encoding, cluster),
-        _narrower(job, encoding, cluster, largest),
+        _narrower(job, encoding, cluster, next(iter(sizes))),
     ]
     return (
-        f'features: the tables take {sum(sizes.values()) / _GIB:,.1f} GiB ("{largest}" {sizes[largest] / _GIB:,.1f}). '
+        f"features: {encoding.describe_size()}. "
         f"With their optimizer state and a batch they do not fit {cluster.workers} GPU(s) of "
         f"{cluster.device_memory / _GIB:g} GiB, of which {RESERVED:.0%} is kept for the dense model. What would fit:"
         + "".join(f"\n  {cure}" for cure in cures if cure)

@@ -19,7 +19,7 @@ from funnelrank.evaluation.comparison import Paired, compare_rows
 from funnelrank.evaluation.slices import Slices
 from funnelrank.job.graph import Output, TaskGraph
 from funnelrank.workflows.contenders import Contender, contender
-from funnelrank.workflows.held_out import DataLike, PathLike, scan_data
+from funnelrank.workflows.held_out import DataLike, PathLike, if_present, scan_data, weight_if_present
 
 log = logging.getLogger(__name__)
 _NO_FEATURES = Encoding(tables={}, features=[], label_means={}, negative_shares={})
@@ -40,9 +40,9 @@ def compare(
     before, after = contender(old, "OLD", manifest), contender(new, "NEW", manifest)
     outputs = _common_outputs(before, after)
     slices = None if by is None else Slices.find(manifest, by)
-    weight = _if_present(after.weight, manifest, "(data.weight), so each of its rows counts once")
-    group = _if_present(
-        after.group or before.group, manifest, "(data.group), so the intervals take its rows as independent"
+    weight = weight_if_present(after.weight, manifest)
+    group = if_present(
+        after.group or before.group, manifest, "DATA", "(data.group), so the intervals take its rows as independent"
     )
     encoder = Encoder(_NO_FEATURES, after.graph, weight, group, keep=[slices.field] if slices else ())
     encoder.check(manifest)
@@ -73,13 +73,6 @@ def _common_outputs(old: Contender, new: Contender) -> list[Output]:
 
 def _meaning(graph: TaskGraph, name: str) -> list[object]:
     return [(task.label, task.kind, task.where) for task in map(graph.tasks.__getitem__, graph.chains[name])]
-
-
-def _if_present(column: str | None, manifest: Manifest, otherwise: str) -> str | None:
-    if column and not manifest.has(column):
-        log.warning('DATA has no column "%s" %s.', column, otherwise)
-        return None
-    return column
 
 
 def _predictions(model: Contender, data: DataLike, outputs: list[Output], file: str) -> Reader:

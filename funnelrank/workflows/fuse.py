@@ -18,7 +18,7 @@ from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.serving.fitting import fit_fusion
 from funnelrank.serving.fusion_file import write_fusion
 from funnelrank.storage import locate
-from funnelrank.workflows.held_out import DataLike, PathLike, job_for_scoring, scan_data
+from funnelrank.workflows.held_out import DataLike, PathLike, job_for_scoring, scan_data, weight_if_present
 
 if TYPE_CHECKING:
     from funnelrank.trainer.team import Team
@@ -46,9 +46,9 @@ def fuse(run: PathLike, data: DataLike, overrides: Iterable[str] = ()) -> dict[s
                 "DATA shares files with data.train, so the score is fitted to flattered predictions. Use other rows."
             )
         encoder = measuring_encoder(job, folder.encoding(), manifest, serving=True)
-        if encoder.weight != job.data.weight:
-            log.warning('DATA has no column "%s" (data.weight), so each of its rows counts once.', job.data.weight)
-        encoder = replace(encoder, group=None, side=score.side or ())
+        encoder = replace(
+            encoder, weight=weight_if_present(job.data.weight, manifest), group=None, side=score.side or ()
+        )
         encoder.check(manifest)
         return partial(_work, Scoring(job, folder, encoder, manifest), score)
 

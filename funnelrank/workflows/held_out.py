@@ -48,8 +48,18 @@ def scan_data(data: DataLike, *, allow_empty: bool = False) -> Manifest:
 def checked_encoder(job: Job, encoding: Encoding, data: Manifest, key: str, serving: bool = False) -> Encoder:
     encoder = measuring_encoder(job, encoding, data, serving)
     encoder.check(data)
-    if encoder.weight != job.data.weight:
-        log.warning('%s has no column "%s" (data.weight), so each of its rows counts once.', key, job.data.weight)
-    if encoder.group != job.data.group:
-        log.warning('%s has no column "%s" (data.group), so it has no GAUC.', key, job.data.group)
+    weight_if_present(job.data.weight, data, key)
+    if_present(job.data.group, data, key, "(data.group), so it has no GAUC")
     return encoder
+
+
+def weight_if_present(column: str | None, data: Manifest, key: str = "DATA") -> str | None:
+    return if_present(column, data, key, "(data.weight), so each of its rows counts once")
+
+
+def if_present(column: str | None, data: Manifest, key: str, otherwise: str) -> str | None:
+    """The column; or None, with a warning, if the data lacks it."""
+    if column and not data.has(column):
+        log.warning('%s has no column "%s" %s.', key, column, otherwise)
+        return None
+    return column
