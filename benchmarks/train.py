@@ -100,6 +100,7 @@ def main(arguments: list[str] | None = None) -> None:
                 figures["kuairand"] = compare(everyone(workloads.kuairand_with_a_history()), options.rounds)
             if epochs := options.long_steps // 80:
                 long = {"bare loop": (by_hand, job, "bare_loop"), "funnelrank": (ours, job, f"train.epochs={epochs}")}
+                long["bare loop, afterwards"] = long["bare loop"]
                 figures[f"wide, {80 * epochs} steps"] = compare(long, 1)
     record("train", figures, options.out)
 
