@@ -64,7 +64,9 @@ class Job(Section):
 
     @property
     def averaged_histories(self) -> set[str]:
-        """The sequences of which the model reads only the items' mean."""
+        """The sequences of which training needs only the items' mean."""
+        if self.train.balance.kind in ("gradnorm", "pareto"):  # they measure the gradient at each item
+            return set()
         experts = [expert for group in (self.model.experts or {}).values() for expert in group]
         return {
             name

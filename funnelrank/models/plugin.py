@@ -53,4 +53,5 @@ class Plugin(Seeded):
             raise UserError(f"{self._about} uses BatchNorm, which depends on the number of workers. Use LayerNorm.")
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.module(inputs)
+        # A copy, since the module may `view` it, or change it in place while others still read it.
+        return self.module(inputs.clone(memory_format=torch.contiguous_format))

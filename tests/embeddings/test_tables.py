@@ -85,9 +85,9 @@ def test_a_mean_sequence_is_pooled_in_its_table_and_trains_as_it_does_item_by_it
     torch.testing.assert_close(pooled, by_item)
 
 
-def test_a_mean_sequence_is_not_pooled_where_an_expert_reads_its_items(tmp_path):
-    model = {"experts": [{"kind": "transformer"}, {"kind": "mlp"}]}
-    setup = setup_for(tmp_path, features=FEATURES | {"tags": {"type": "sequence"}}, model=model)
+@pytest.mark.parametrize("reader", [{"model": {"experts": ["transformer", "mlp"]}}, {"train": {"balance": "pareto"}}])
+def test_a_mean_sequence_is_not_pooled_where_something_reads_its_items(tmp_path, reader):
+    setup = setup_for(tmp_path, features=FEATURES | {"tags": {"type": "sequence"}}, **reader)
     assert after_some_steps(setup, by_item=False)[0] == 3
 
 

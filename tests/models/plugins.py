@@ -15,6 +15,13 @@ class Squashed(nn.Module):
         return self.height * self.layer(x).tanh()
 
 
+class Careless(Squashed):
+    def forward(self, x):
+        if self.training:
+            x.view(-1).mul_(2)
+        return super().forward(x)
+
+
 class FromOurLayers(Mlp):
     def __init__(self, inputs, outputs):
         super().__init__(inputs, [64], "silu", outputs=outputs)

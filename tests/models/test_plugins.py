@@ -9,6 +9,7 @@ from tests.logs import funnel, small_job, write
 from tests.models.cases import TASKS, Case
 
 SQUASHED = {"kind": "tests.models.plugins:Squashed", "options": {"height": 2}}
+CARELESS = "tests.models.plugins:Careless"
 
 
 def test_a_users_module_serves_as_an_expert_and_as_a_tower_with_its_options():
@@ -16,6 +17,20 @@ def test_a_users_module_serves_as_an_expert_and_as_a_tower_with_its_options():
     hidden = 2 * np.tanh(case.linear("structure.levels.0.shared.expert=Squashed1.network.module.layer", case.flat))
     towers = [2 * np.tanh(case.linear(f"heads.task={task}.tower.module.layer", hidden)) for task in TASKS]
     assert_allclose(case.logits(), np.hstack(towers) + [case.weights[f"heads.task={task}.offset"][0] for task in TASKS])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"experts": ["mlp", {"kind": CARELESS, "features": ["item"]}]},
+        {"sharing": "gated", "tower": CARELESS, "tower_layers": None},
+    ],
+)
+def test_a_users_module_may_view_its_input_and_change_it(model):
+    case = Case(model, {"item": "id", "user": "id"})
+    before = (inputs := case.inputs).pooled.detach().clone()
+    case.ranker.train()(inputs).logits.sum().backward()
+    assert torch.equal(inputs.pooled, before) and case.embeddings["item"].grad.abs().sum() > 0
 
 
 def test_a_users_module_is_seeded_by_the_job_and_its_name():

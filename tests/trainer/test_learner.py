@@ -67,6 +67,14 @@ def test_two_workers_that_compile_agree_with_one_that_does_not(job, tmp_path):
     assert largest_difference(compiled, predictions(job, tmp_path / "one")) < 1e-4
 
 
+@pytest.mark.slow
+def test_the_hand_written_gradient_of_gated_compiles(job, tmp_path):
+    job["model"] = {"sharing": "gated", "tower_layers": []}
+    job["features"] = {name: job["features"][name] for name in ("user", "price")}
+    compiled = predictions(job, tmp_path / "compiled", "train.compile=true")
+    assert largest_difference(compiled, predictions(job, tmp_path / "eager")) < 1e-4
+
+
 def test_a_failing_compiler_is_an_error_only_where_compiling_was_asked_for(job, monkeypatch, caplog):
     def fail(graph):
         raise NotImplementedError("a pass of the compiler")
