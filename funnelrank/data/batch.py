@@ -19,6 +19,11 @@ class Bags:
 
     ids: np.ndarray
     lengths: np.ndarray
+    """Booleans, for a feature that is not a list."""
+
+    @property
+    def is_one_to_a_row(self) -> bool:
+        return self.lengths.dtype == bool and len(self.ids) == len(self.lengths)
 
 
 @dataclass(frozen=True)

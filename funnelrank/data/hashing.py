@@ -34,6 +34,6 @@ def hash_keys(keys: pa.Array, table: str) -> np.ndarray:
         return _mix(np.add(state, _GOLDEN, out=state))
     # Each distinct key is hashed once, in a loop that never leaves C.
     encoded = keys.dictionary_encode()
-    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False).tolist()
     hashes = np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, distinct, repeat(salt))), ">u8").astype(np.uint64)
     return np.asarray(hashes.take(encoded.indices.to_numpy()))

@@ -10,6 +10,7 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.perf_models import NoopPerfModel
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
@@ -33,6 +34,8 @@ _OPTIMIZERS = {
 _STATE_LIKE = {"rowwise_adagrad": optim.RowWiseAdagrad, "adagrad": optim.Adagrad, "sgd": optim.SGD}
 # Never data-parallel: such a table is outside the fused optimizer, and would silently not train.
 _SHARDINGS = ["table_wise", "row_wise", "column_wise"]
+# TorchRec plans for NVLink, over which splitting a table is nearly free. Host tables go over Gloo, and so over TCP.
+_GLOO_BYTES_PER_MS, _GLOO_ROUND_MS = 1e6, 2.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,13 @@ class _BagSharder(_AnySharding, EmbeddingBagCollectionSharder):
 
 class _ItemSharder(_AnySharding, EmbeddingCollectionSharder):
     pass
+
+
+class _OverGloo(NoopPerfModel):
+    """Each kind of sharding in a plan has a round of exchanges of its own, which TorchRec does not count."""
+
+    def rate(self, plan: list[Any]) -> float:
+        return float(super().rate(plan) + _GLOO_ROUND_MS * len({(each.path, each.sharding_type) for each in plan}))
 
 
 def sharders(job: Job) -> list[Any]:
@@ -89,12 +99,14 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
             compute_kernels=[kernel],
             min_partition=4 * -(-table.dim // (4 * cluster.workers)),
         )
+    over_gloo = cluster.device == "cpu"
     topology = Topology(
         world_size=cluster.workers,
         local_world_size=cluster.workers_per_node,
         compute_device=cluster.device,
         hbm_cap=cluster.device_memory or None,
         ddr_cap=cluster.host_memory,
+        **dict.fromkeys(("intra_host_bw", "inter_host_bw") if over_gloo else (), _GLOO_BYTES_PER_MS),
     )
     planner = EmbeddingShardingPlanner(
         topology=topology,
@@ -105,6 +117,7 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
             UniformProposer(),
         ],  # the default's grid search takes minutes on many tables
         storage_reservation=FixedPercentageStorageReservation(RESERVED),
+        performance_model=_OverGloo(topology) if over_gloo else None,
         debug=False,
     )
     try:

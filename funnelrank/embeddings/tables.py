@@ -1,6 +1,7 @@
 """The embedding layer: TorchRec's sharded tables, on fused FBGEMM kernels."""
 
 from collections.abc import Callable, Container, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -142,11 +143,18 @@ class Tables:
 
     def _jagged(self, batch: Batch, names: list[str]) -> KeyedJaggedTensor:
         bags = [batch.bags[name] for name in names]
+        keys, rows = tuple(self._collections.feature_keys[name] for name in names), len(batch.weight)
+        if all(each.is_one_to_a_row for each in bags):
+            lengths, offsets = _one_to_a_row(keys, rows, self._device)
+        else:
+            lengths = to_device(np.concatenate([each.lengths for each in bags], dtype=np.int64), self._device)
+            offsets = None
         return KeyedJaggedTensor(
-            keys=[self._collections.feature_keys[name] for name in names],
+            keys=list(keys),
             values=to_device(np.concatenate([each.ids for each in bags], dtype=np.int64), self._device),
-            lengths=to_device(np.concatenate([each.lengths for each in bags], dtype=np.int64), self._device),
-            stride=len(batch.weight),
+            lengths=lengths,
+            offsets=offsets,
+            stride=rows,
             length_per_key=[len(each.ids) for each in bags],
         )
 
@@ -157,6 +165,13 @@ class Tables:
 
     def _table_of(self, key: str) -> str:
         return self._table_names[key.split(".")[-2]]  # collection.embeddings.TABLE.weight
+
+
+@lru_cache(maxsize=4)
+def _one_to_a_row(keys: tuple[str, ...], rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The lengths and offsets of full bags of one id, which are the same in batch after batch."""
+    count = len(keys) * rows
+    return to_device(np.ones(count, np.int64), device), to_device(np.arange(count + 1), device)
 
 
 def _local(name: str, sharded: Any) -> Iterator[Shard]:

@@ -64,6 +64,19 @@ def test_the_tables_train_as_plain_embedding_bags_do_and_every_one_moves(tmp_pat
         assert (weights - first[name]).abs().max() > 1e-4
 
 
+@pytest.mark.parametrize("tags", [[1, 2, 3, 4], [1, None, 3, 4], [[1, 2], [], [3], [4]]])
+def test_each_row_gets_its_own_ids_whether_or_not_every_bag_has_one(tmp_path, tags):
+    write({"tags": tags, "y": [0, 1, 0, 1]}, tmp_path / "train" / "a.parquet")
+    setup = set_up(small_job(tmp_path, features={"tags": {"type": "id"}}, tasks={"y": {"label": "y"}}))
+    batch = whole_batch(setup)
+    with lone_team() as team:
+        tables = Network(setup.job, setup.encoding, team).tables
+        tables.initialise()
+        pooled, weights = tables.lookup(tables.request(batch), team.device).inputs.pooled, tables.weights()[0].tensor
+    bags = weights[batch.bags["tags"].ids.tolist()].split(batch.bags["tags"].lengths.astype(int).tolist())
+    torch.testing.assert_close(pooled, torch.stack([each.mean(0).nan_to_num() for each in bags]))
+
+
 def after_some_steps(setup, by_item):
     batch = whole_batch(setup)
     with lone_team() as team:
@@ -115,6 +128,12 @@ def test_the_plan_uses_only_fused_kernels_and_a_table_can_be_pinned(tmp_path):
     plan = planned(setup_for(tmp_path, features=features, embeddings={"sharding": "table_wise"}))
     assert {name for name, each in plan.items() if each.sharding_type != "table_wise"} == {"item"}
     assert (plan["item"].sharding_type, {each.compute_kernel for each in plan.values()}) == ("row_wise", {"fused"})
+
+
+def test_host_tables_that_fit_are_kept_whole_and_spread_over_the_workers(tmp_path):
+    features = {name: {"type": "id", "buckets": 10_000} for name in ("user", "item", "last_item")}
+    plan = planned(setup_for(tmp_path, features=features), workers=2, workers_per_node=2).values()
+    assert {(each.sharding_type, *each.ranks) for each in plan} == {("table_wise", 0), ("table_wise", 1)}
 
 
 def test_a_table_too_large_for_one_worker_is_split_and_one_too_large_for_all_is_refused(tmp_path):
