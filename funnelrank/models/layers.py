@@ -8,6 +8,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor, nn
 
+from funnelrank.models.products import product
 from funnelrank.models.repeats import Factored
 from funnelrank.seeds import derive_seed
 
@@ -73,7 +74,7 @@ class Linear(Seeded):
 
 
 def linear(inputs: Tensor | Factored, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return inputs.linear(weight, bias) if isinstance(inputs, Factored) else nn.functional.linear(inputs, weight, bias)
+    return inputs.linear(weight, bias) if isinstance(inputs, Factored) else product(inputs, weight, bias)
 
 
 class SmallTable(Seeded):

@@ -22,6 +22,7 @@ from funnelrank.data.encoding import Encoding
 from funnelrank.data.features import Keys, Number
 from funnelrank.data.keymaps import Vocabulary
 from funnelrank.models.columns import Block, Select
+from funnelrank.models.products import add_product
 
 # Multiplying one more value of a feature costs about what this many rows save by it.
 _ROWS_FOR_EACH_VALUE = 12
@@ -101,7 +102,7 @@ class Factored(NamedTuple):
         else:  # every row takes exactly one of the first feature's products
             products = pad(bias[None, None], (0, 0, 0, 0, 0, len(matrices) - 1)).baddbmm(self.distinct, matrices)
         summed: Tensor = _Sum.apply(products.flatten(0, 1), self.repeats.codes, self.repeats.rows, self.repeats.starts)
-        return summed.addmm_(self.rest, rest.T)
+        return add_product(summed, self.rest, rest)
 
 
 class _Sum(torch.autograd.Function):

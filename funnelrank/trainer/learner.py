@@ -15,6 +15,7 @@ from funnelrank.data.batch import collate
 from funnelrank.data.encoding import Encoder
 from funnelrank.errors import Error, UserError
 from funnelrank.models.inputs import Inputs, Items
+from funnelrank.models.products import goes_to_onednn
 from funnelrank.models.ranker import Outputs
 from funnelrank.trainer.network import Network
 
@@ -64,8 +65,11 @@ class Learner:
         if (asked := network.job.train.compile) != "auto":
             return asked
         arithmetic = sum(each.numel() for each in self.ranker.parameters()) * network.rows * steps
-        repays = steps >= _GPU_STEPS_THAT_REPAY if team.device.type == "cuda" else arithmetic >= _ARITHMETIC_THAT_REPAYS
-        return repays and all(team.each(lambda: shutil.which(os.environ.get("CXX", "g++"))))
+        if team.device.type == "cuda":
+            repays = steps >= _GPU_STEPS_THAT_REPAY
+        else:  # compiled products go to MKL, which would lose more than compiling saves
+            repays = arithmetic >= _ARITHMETIC_THAT_REPAYS and not goes_to_onednn(network.rows)
+        return all(team.each(lambda: repays and shutil.which(os.environ.get("CXX", "g++"))))
 
     def _compile(self) -> None:
         team, inputs = self._network.team, self._blank_inputs()

@@ -9,6 +9,7 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
+from funnelrank.models import products
 from funnelrank.trainer import learner
 from tests.logs import columns, funnel, small_job, write
 from tests.teams import largest_difference, stored_tensors
@@ -57,6 +58,23 @@ def test_a_long_run_compiles_by_itself_agrees_with_an_eager_one_and_resumes_bit_
     assert 0 < largest_difference(compiled, eager) < 1e-4
     funnelrank.train(job, ["train.epochs=1"])
     assert largest_difference(predictions(job, tmp_path / "run"), compiled) == 0
+
+
+def test_a_run_whose_products_go_to_onednn_agrees_with_a_plain_one_resumes_and_does_not_compile(
+    job, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO, "funnelrank")
+    job["train"] |= {"batch_size": 512, "epochs": 6}
+    job["model"]["expert_layers"] = [32, 32]
+    monkeypatch.setattr(products, "_MKL_IS_SLOW", False)
+    plain = predictions(job, tmp_path / "plain")
+    monkeypatch.setattr(products, "_MKL_IS_SLOW", True)
+    monkeypatch.setattr(learner, "_ARITHMETIC_THAT_REPAYS", 1e6)
+    convolved = predictions(job, tmp_path / "convolved")
+    assert "Compiling" not in caplog.text
+    assert 0 < largest_difference(convolved, plain) < 1e-4
+    funnelrank.train(job, ["train.epochs=1"])
+    assert largest_difference(predictions(job, tmp_path / "run"), convolved) == 0
 
 
 @pytest.mark.slow

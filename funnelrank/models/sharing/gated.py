@@ -15,7 +15,7 @@ from torch import Tensor
 from funnelrank.models.blueprint import Blueprint, Structure
 from funnelrank.models.gates import Weighing
 from funnelrank.models.inputs import Features
-from funnelrank.models.layers import Linear, Named
+from funnelrank.models.layers import Linear, Named, linear
 
 _Runs = list[tuple[int, int]]
 """Neighbouring blocks of one width: their number, and that width."""
@@ -56,7 +56,7 @@ class Gated(Structure):
     def _weights(self, gates: list[_FeatureGates], flat: Tensor) -> Tensor:
         """[tasks, features, batch]. With the batch last, the small sums run along memory."""
         matrix, bias = (torch.cat([getattr(each.score, key) for each in gates]) for key in ("weight", "bias"))
-        weights = torch.addmm(bias[:, None], matrix, flat.T).sigmoid().view(len(gates), *self._shape, -1).sum(1)
+        weights = linear(flat, matrix, bias).T.contiguous().sigmoid().view(len(gates), *self._shape, -1).sum(1)
         weights = weights / weights.mean(1, keepdim=True).clamp(min=torch.finfo(weights.dtype).eps)
         for gate, each in zip(gates, weights.detach().unbind(), strict=True):
             gate.last = each.T

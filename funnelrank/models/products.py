@@ -1,0 +1,49 @@
+"""A layer's matrix product, by the library that is faster on this processor.
+
+PyTorch gives products to MKL, which leaves half of an AMD processor's AVX-512 unused, and convolutions to oneDNN,
+which uses all of it. A product is a convolution with a kernel of one pixel, where each row is a pixel.
+"""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_MKL_IS_SLOW = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+)
+# With fewer images and one thread, PyTorch keeps a kernel of one pixel from oneDNN.
+_IMAGES = 16
+_FEWEST_ROWS, _NARROWEST = 512, 32
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`torch.nn.functional.linear`."""
+    return _as_convolution(inputs, weight, bias) if _suits(inputs, weight) else functional.linear(inputs, weight, bias)
+
+
+def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """In place."""
+    if _suits(inputs, weight):
+        return total.add_(_as_convolution(inputs, weight, None))
+    return total.addmm_(inputs, weight.T)
+
+
+def goes_to_onednn(rows: int) -> bool:
+    """Whether the wide layers of a float32 batch on the CPU do."""
+    return _MKL_IS_SLOW and rows >= _FEWEST_ROWS and rows % _IMAGES == 0
+
+
+def _suits(inputs: Tensor, weight: Tensor) -> bool:
+    """oneDNN writes code for each new shape, so histories, whose length changes with the batch, are left to MKL."""
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # their graphs must take any number of rows
+        return False
+    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_plain and inputs.dim() == 2 and min(weight.shape) >= _NARROWEST and goes_to_onednn(len(inputs))
+
+
+def _as_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Channels last is the rows' own order in memory, so nothing is copied."""
+    images = inputs.contiguous().view(_IMAGES, -1, 1, inputs.shape[1]).permute(0, 3, 1, 2)
+    return functional.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
