@@ -2,17 +2,18 @@
 
 import queue
 import threading
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def read_ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None, None]:
-    """The same items and the same error, made up to `depth` ahead. Closing it ends the thread."""
+@contextmanager
+def read_ahead(items: Generator[T, None, None], depth: int) -> Iterator[Iterator[T]]:
+    """The same items and the same error, made up to `depth` ahead. The thread runs from entering to leaving."""
     ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
-    abandoned = threading.Event()
+    abandoned, ended = threading.Event(), threading.Event()
 
     def produce() -> None:
         try:
@@ -25,14 +26,17 @@ def read_ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None
         except BaseException as error:
             ready.put(error)
 
-    threading.Thread(target=produce, name="read-ahead", daemon=True).start()
-    try:
+    def consume() -> Iterator[T]:
         while isinstance(entry := ready.get(), tuple):
             yield entry[0]
-    except GeneratorExit:
+        ended.set()
+        if entry is not None:
+            raise entry
+
+    threading.Thread(target=produce, name="read-ahead", daemon=True).start()
+    try:
+        yield consume()
+    finally:
         abandoned.set()
-        while isinstance(ready.get(), tuple):
+        while not ended.is_set() and isinstance(ready.get(), tuple):
             pass
-        raise
-    if entry is not None:
-        raise entry

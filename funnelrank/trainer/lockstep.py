@@ -1,7 +1,7 @@
 """Keeps the workers' batches in step. One small exchange before each settles what they must agree on."""
 
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,32 +27,36 @@ class Turn:
     stop: bool
 
 
-def lockstep(
-    team: Team,
-    stream: Generator[list[pa.RecordBatch], None, None],
-    encoder: Encoder,
-    count: Callable[[Batch], np.ndarray] = lambda _: np.zeros(0),
-) -> Generator[Turn, None, None]:
-    """Every worker's stream must have the same length. If one fails, all raise its error."""
-
+def batches_ahead(
+    stream: Generator[list[pa.RecordBatch], None, None], encoder: Encoder
+) -> AbstractContextManager[Iterator[Batch]]:
     def collated() -> Generator[Batch, None, None]:
         with closing(stream):
             yield from (collate(runs, encoder) for runs in stream)
 
-    with closing(read_ahead(collated(), _BATCHES_AHEAD)) as batches:
-        while True:
-            failure = None
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return
-            except Error as error:
-                batch, failure = collate([], encoder), error
-            mine = np.array([failure is not None, team.stop.is_set(), batch.rows, *count(batch)], np.float64)
-            team.clock.charge("data")
-            everyone = team.gather(mine)
-            failed, stop, rows = everyone[:, :3].T
-            if failed.any():
-                team.agree_on(failure)
-            size = max(int(rows.max()), 1)
-            yield Turn(batch.padded(size), int(rows.sum()), everyone[:, 3:].sum(axis=0), bool(stop.any()))
+    return read_ahead(collated(), _BATCHES_AHEAD)
+
+
+def lockstep(
+    team: Team,
+    batches: Iterator[Batch],
+    encoder: Encoder,
+    count: Callable[[Batch], np.ndarray] = lambda _: np.zeros(0),
+) -> Iterator[Turn]:
+    """Every worker must have as many batches. If one fails, all raise its error."""
+    while True:
+        failure = None
+        try:
+            batch = next(batches)
+        except StopIteration:
+            return
+        except Error as error:
+            batch, failure = collate([], encoder), error
+        mine = np.array([failure is not None, team.stop.is_set(), batch.rows, *count(batch)], np.float64)
+        team.clock.charge("data")
+        everyone = team.gather(mine)
+        failed, stop, rows = everyone[:, :3].T
+        if failed.any():
+            team.agree_on(failure)
+        size = max(int(rows.max()), 1)
+        yield Turn(batch.padded(size), int(rows.sum()), everyone[:, 3:].sum(axis=0), bool(stop.any()))

@@ -22,7 +22,7 @@ from funnelrank.trainer import dcp
 from funnelrank.trainer.diagnostics import cosines, gate_use
 from funnelrank.trainer.display import Display
 from funnelrank.trainer.learner import matmul_precision
-from funnelrank.trainer.lockstep import Turn, lockstep
+from funnelrank.trainer.lockstep import Turn, batches_ahead, lockstep
 from funnelrank.trainer.monitor.monitor import Monitor, monitoring
 from funnelrank.trainer.network import Network
 from funnelrank.trainer.recorder import Recorder
@@ -39,21 +39,25 @@ _LINES_BETWEEN_COSINES = 10
 
 def train(setup: Setup, team: Team) -> dict[str, Any]:
     """Trains from the run's last whole checkpoint to its end, and returns the summary."""
-    gpus = [team.device] if team.device.type == "cuda" else []
+    job, gpus = setup.job, [team.device] if team.device.type == "cuda" else []
+    schedule, encoder = Schedule(setup.train, setup.order), Encoder(setup.encoding, job.graph, job.data.weight)
     with (
         monitoring(setup, team) as monitor,
         Recorder(setup, team) as recorder,
         torch.random.fork_rng(gpus),
-        matmul_precision(setup.job.train.precision),
+        matmul_precision(job.train.precision),
     ):
-        return _Loop(setup, team, recorder, monitor).run()
+        done = recorder.saved.progress.step if recorder.saved else 0
+        steps, reader = range(done, job.train.epochs * schedule.steps_per_epoch), encoder.reader(setup.train)
+        rows = training_rows(reader, schedule, steps, team.rank, team.size, job.data.negative_sampling)
+        with batches_ahead(rows, encoder) as batches:  # the first window is read while the tables are filled
+            return _Loop(setup, team, recorder, monitor, schedule).run(batches, encoder)
 
 
 class _Loop:
-    def __init__(self, setup: Setup, team: Team, recorder: Recorder, monitor: Monitor) -> None:
-        job, self._monitor = setup.job, monitor
+    def __init__(self, setup: Setup, team: Team, recorder: Recorder, monitor: Monitor, schedule: Schedule) -> None:
+        job, self._monitor, self._schedule = setup.job, monitor, schedule
         self._setup, self._job, self._team, self._recorder = setup, job, team, recorder
-        self._schedule = Schedule(setup.train, setup.order)
         self._last_step = job.train.epochs * self._schedule.steps_per_epoch
         self._network = Network(job, setup.encoding, team)
         self._stepper = Stepper(self._network, self._last_step)
@@ -68,7 +72,7 @@ class _Loop:
         self._progress = replace(recorder.saved.progress) if recorder.saved else Progress()
         self._display = Display(self._progress.step, self._last_step, team.is_leader)
 
-    def run(self) -> dict[str, Any]:
+    def run(self, batches: Iterator[Batch], encoder: Encoder) -> dict[str, Any]:
         progress, display = self._progress, self._display
         self._recorder.begin(has_work=not self._is_done())
         if not self._is_done() or self._validation_is_due():
@@ -80,7 +84,7 @@ class _Loop:
                 self._validate()
                 self._save()
             if not self._is_done():
-                self._train()
+                self._train(lockstep(self._team, batches, encoder, self._count))
         if trouble := self._stepper.tally.check_health(progress.step, is_last=True):
             display.say(trouble, logging.WARNING)
         if progress.step < self._last_step:
@@ -99,13 +103,9 @@ class _Loop:
         self._monitor.finished()
         return summary
 
-    def _train(self) -> None:
+    def _train(self, turns: Iterator[Turn]) -> None:
         job, team, progress = self._job, self._team, self._progress
-        encoder = Encoder(self._setup.encoding, job.graph, job.data.weight)
-        steps = range(progress.step, self._last_step)
-        reader = encoder.reader(self._setup.train)
-        rows = training_rows(reader, self._schedule, steps, team.rank, team.size, job.data.negative_sampling)
-        with closing(lockstep(team, rows, encoder, self._count)) as turns, closing(Tracer(self._setup, team)) as tracer:
+        with closing(Tracer(self._setup, team)) as tracer:
             team.clock.restart()
             for turn, following in pairwise(chain(turns, [None])):
                 assert turn

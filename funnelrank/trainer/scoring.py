@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Generator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ from funnelrank.errors import Stopped
 from funnelrank.evaluation.metrics import Metrics
 from funnelrank.evaluation.slices import Slices
 from funnelrank.models.ranker import Outputs
-from funnelrank.trainer.lockstep import lockstep
+from funnelrank.trainer.lockstep import batches_ahead, lockstep
 from funnelrank.trainer.network import Network
 
 log = logging.getLogger(__name__)
@@ -40,8 +39,8 @@ def score(network: Network, encoder: Encoder, manifest: Manifest, pieces: list[P
     network.ranker.eval()
     not_finite = 0
     try:
-        with closing(lockstep(team, rows, encoder)) as turns:
-            for turn in turns:
+        with batches_ahead(rows, encoder) as batches:
+            for turn in lockstep(team, batches, encoder):
                 if turn.stop:
                     raise Stopped("Stopped by a signal.")
                 with torch.no_grad():

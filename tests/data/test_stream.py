@@ -131,15 +131,20 @@ def test_reading_ahead_passes_on_the_items_and_then_the_error():
         yield threading.current_thread()
         raise KeyError("late")
 
-    ahead = read_ahead(items(), 2)
-    assert next(ahead) is not threading.current_thread()
-    with pytest.raises(KeyError, match="late"):
-        next(ahead)
+    with read_ahead(items(), 2) as ahead:
+        assert next(ahead) is not threading.current_thread()
+        with pytest.raises(KeyError, match="late"):
+            next(ahead)
+
+
+def test_reading_ahead_begins_before_an_item_is_asked_for():
+    begun = threading.Event()
+    with read_ahead((begun.set() for _ in iter(int, 1)), 2):
+        assert begun.wait(10)
 
 
 def test_an_abandoned_read_ahead_ends_its_thread():
-    ahead = read_ahead((threading.current_thread() for _ in iter(int, 1)), 2)
-    thread = next(ahead)
-    ahead.close()
+    with read_ahead((threading.current_thread() for _ in iter(int, 1)), 2) as ahead:
+        thread = next(ahead)
     thread.join(10)
     assert not thread.is_alive()
