@@ -99,7 +99,7 @@ class Tables:
     def lookup(self, request: Request, device: torch.device, looked_up: Callable[[], None] = lambda: None) -> Lookup:
         """`device` is the dense model's. `looked_up` is called when all that is left is to wait for other workers."""
         features, batch = self._collections.features, request.batch
-        found = {collection: sent.look_up() for collection, sent in request.sent.items()}
+        waits = {collection: sent.look_up() for collection, sent in request.sent.items()}
         looked_up()
         outputs, seam = [], []
 
@@ -111,7 +111,7 @@ class Tables:
         pooled: list[_Pooled] = []
         histories = {}
         for collection, names in features.items():
-            result = found[collection].wait()
+            result = waits[collection]()
             if collection == BAGS:
                 pooled.append((result.keys(), result.length_per_key(), cut(result.values())))
                 continue

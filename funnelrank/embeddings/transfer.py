@@ -1,6 +1,6 @@
 """Moves a batch to the device, and its ids to the workers that hold them, while the last batch is computed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.embedding_types import KJTList
-from torchrec.distributed.types import NoWait
 
 from funnelrank.data.batch import Batch
 
@@ -38,8 +37,8 @@ class Sent:
                 self._ids = self._counts.wait()
         return self._ids
 
-    def look_up(self) -> Any:
-        """Starts the embeddings on their way back."""
+    def look_up(self) -> Callable[[], Any]:
+        """Starts the embeddings on their way back, and gives the call that waits for them."""
         with on(self._stream):
             ids = self.advance().wait()
         if self._stream:
@@ -47,7 +46,8 @@ class Sent:
             main.wait_stream(self._stream)
             for each in (ids, self._context):  # or the allocator would reuse their memory too soon
                 each.record_stream(main)
-        return self._collection.compute_and_output_dist(self._context, ids)
+        wait: Callable[[], Any] = self._collection.compute_and_output_dist(self._context, ids).wait
+        return wait
 
 
 class Kept:
@@ -69,9 +69,9 @@ class Kept:
     def advance(self) -> None:
         pass
 
-    def look_up(self) -> Any:
+    def look_up(self) -> Callable[[], Any]:
         (pooled,) = self._collection.compute(self._collection.create_context(), KJTList([self._ids]))
-        return NoWait(KeyedTensor(self._ids.keys(), self._widths, pooled))
+        return lambda: KeyedTensor(self._ids.keys(), self._widths, pooled)
 
 
 def on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
