@@ -30,9 +30,9 @@ def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
     return total.addmm_(inputs, weight.T)
 
 
-def goes_to_onednn(rows: int) -> bool:
-    """Whether the wide layers of a float32 batch on the CPU do."""
-    return _MKL_IS_SLOW and rows >= _FEWEST_ROWS and rows % _IMAGES == 0
+def goes_to_onednn(rows: int, weight: Tensor) -> bool:
+    """Whether a float32 batch's product with this matrix does, on the CPU."""
+    return _MKL_IS_SLOW and rows >= _FEWEST_ROWS and rows % _IMAGES == 0 and min(weight.shape) >= _NARROWEST
 
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
@@ -40,7 +40,7 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
     if torch.jit.is_tracing() or torch.compiler.is_compiling():  # their graphs must take any number of rows
         return False
     is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_plain and inputs.dim() == 2 and min(weight.shape) >= _NARROWEST and goes_to_onednn(len(inputs))
+    return is_plain and inputs.dim() == 2 and goes_to_onednn(len(inputs), weight)
 
 
 def _as_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from funnelrank.data.batch import collate
 from funnelrank.data.encoding import Encoder
 from funnelrank.errors import Error, UserError
 from funnelrank.models.inputs import Inputs, Items
+from funnelrank.models.layers import Linear
 from funnelrank.models.products import goes_to_onednn
 from funnelrank.models.ranker import Outputs
 from funnelrank.trainer.network import Network
@@ -68,8 +69,14 @@ class Learner:
         if team.device.type == "cuda":
             repays = steps >= _GPU_STEPS_THAT_REPAY
         else:  # compiled products go to MKL, which would lose more than compiling saves
-            repays = arithmetic >= _ARITHMETIC_THAT_REPAYS and not goes_to_onednn(network.rows)
+            repays = arithmetic >= _ARITHMETIC_THAT_REPAYS and not self._uses_onednn()
         return all(team.each(lambda: repays and shutil.which(os.environ.get("CXX", "g++"))))
+
+    def _uses_onednn(self) -> bool:
+        job, rows = self._network.job, self._network.rows
+        if job.train.precision == "bf16" or job.data.negative_sampling:  # a sampled batch can be of any size
+            return False
+        return any(goes_to_onednn(rows, each.weight) for each in self.ranker.modules() if isinstance(each, Linear))
 
     def _compile(self) -> None:
         team, inputs = self._network.team, self._blank_inputs()

@@ -77,6 +77,19 @@ def test_a_run_whose_products_go_to_onednn_agrees_with_a_plain_one_resumes_and_d
     assert largest_difference(predictions(job, tmp_path / "run"), convolved) == 0
 
 
+@pytest.mark.parametrize(
+    "setting", ["train.precision=bf16", "data.negative_sampling={task: click, rate: 0.5}", "model.expert_layers=[16]"]
+)
+def test_a_long_run_that_onednn_cannot_help_still_compiles(job, monkeypatch, setting):
+    compiled = []
+    monkeypatch.setattr(products, "_MKL_IS_SLOW", True)
+    monkeypatch.setattr(learner, "_ARITHMETIC_THAT_REPAYS", 1)
+    monkeypatch.setattr(learner.Learner, "_compile", lambda self: compiled.append(self))
+    job["model"]["expert_layers"] = [32, 32]
+    funnelrank.train(job, ["train.batch_size=512", setting])
+    assert len(compiled) == 1
+
+
 @pytest.mark.slow
 def test_two_workers_that_compile_agree_with_one_that_does_not(job, tmp_path):
     job["model"] = {"sharing": "bottom", "expert_layers": [8], "tower_layers": []}
