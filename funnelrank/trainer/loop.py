@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
@@ -39,26 +39,25 @@ _LINES_BETWEEN_COSINES = 10
 
 def train(setup: Setup, team: Team) -> dict[str, Any]:
     """Trains from the run's last whole checkpoint to its end, and returns the summary."""
-    job, gpus = setup.job, [team.device] if team.device.type == "cuda" else []
-    schedule, encoder = Schedule(setup.train, setup.order), Encoder(setup.encoding, job.graph, job.data.weight)
+    gpus = [team.device] if team.device.type == "cuda" else []
     with (
         monitoring(setup, team) as monitor,
         Recorder(setup, team) as recorder,
         torch.random.fork_rng(gpus),
-        matmul_precision(job.train.precision),
+        matmul_precision(setup.job.train.precision),
+        ExitStack() as reading,
     ):
-        done = recorder.saved.progress.step if recorder.saved else 0
-        steps, reader = range(done, job.train.epochs * schedule.steps_per_epoch), encoder.reader(setup.train)
-        rows = training_rows(reader, schedule, steps, team.rank, team.size, job.data.negative_sampling)
-        with batches_ahead(rows, encoder) as batches:  # the first window is read while the tables are filled
-            return _Loop(setup, team, recorder, monitor, schedule).run(batches, encoder)
+        return _Loop(setup, team, recorder, monitor, reading).run()
 
 
 class _Loop:
-    def __init__(self, setup: Setup, team: Team, recorder: Recorder, monitor: Monitor, schedule: Schedule) -> None:
-        job, self._monitor, self._schedule = setup.job, monitor, schedule
+    def __init__(self, setup: Setup, team: Team, recorder: Recorder, monitor: Monitor, reading: ExitStack) -> None:
+        job, self._monitor = setup.job, monitor
         self._setup, self._job, self._team, self._recorder = setup, job, team, recorder
+        self._schedule = Schedule(setup.train, setup.order)
         self._last_step = job.train.epochs * self._schedule.steps_per_epoch
+        self._progress = replace(recorder.saved.progress) if recorder.saved else Progress()
+        self._turns = self._start_reading(reading)  # the first window is read while the tables are filled
         self._network = Network(job, setup.encoding, team)
         self._stepper = Stepper(self._network, self._last_step)
         self._validator = Validator(self._network, setup.valid) if setup.valid else None
@@ -69,10 +68,9 @@ class _Loop:
         else:
             self._network.tables.initialise()
         self._stepper.average.hand_back(weights_too=not recorder.saved)
-        self._progress = replace(recorder.saved.progress) if recorder.saved else Progress()
         self._display = Display(self._progress.step, self._last_step, team.is_leader)
 
-    def run(self, batches: Iterator[Batch], encoder: Encoder) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         progress, display = self._progress, self._display
         self._recorder.begin(has_work=not self._is_done())
         if not self._is_done() or self._validation_is_due():
@@ -84,7 +82,7 @@ class _Loop:
                 self._validate()
                 self._save()
             if not self._is_done():
-                self._train(lockstep(self._team, batches, encoder, self._count))
+                self._train()
         if trouble := self._stepper.tally.check_health(progress.step, is_last=True):
             display.say(trouble, logging.WARNING)
         if progress.step < self._last_step:
@@ -103,11 +101,19 @@ class _Loop:
         self._monitor.finished()
         return summary
 
-    def _train(self, turns: Iterator[Turn]) -> None:
+    def _start_reading(self, reading: ExitStack) -> Iterator[Turn]:
+        job, team = self._job, self._team
+        encoder = Encoder(self._setup.encoding, job.graph, job.data.weight)
+        steps = range(self._progress.step, self._last_step)
+        reader = encoder.reader(self._setup.train)
+        rows = training_rows(reader, self._schedule, steps, team.rank, team.size, job.data.negative_sampling)
+        return lockstep(team, reading.enter_context(batches_ahead(rows, encoder)), encoder, self._count)
+
+    def _train(self) -> None:
         job, team, progress = self._job, self._team, self._progress
         with closing(Tracer(self._setup, team)) as tracer:
             team.clock.restart()
-            for turn, following in pairwise(chain(turns, [None])):
+            for turn, following in pairwise(chain(self._turns, [None])):
                 assert turn
                 latest = following or turn  # a turn is taken a step ahead, so this has the news of signals and time
                 progress.step += 1
