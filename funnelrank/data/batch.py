@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from funnelrank.data.block import Block
 from funnelrank.data.encoding import Encoder
 from funnelrank.data.features import Encoded
 from funnelrank.data.keymaps import MISSING
@@ -29,7 +30,7 @@ class Bags:
 @dataclass(frozen=True)
 class Batch:
     source: pa.RecordBatch
-    """The encoded rows, with no padding."""
+    """The encoded rows, with no padding. From the training stream, only the columns that a `Block` keeps in Arrow."""
     bags: dict[str, Bags]
     gaps: dict[str, np.ndarray]
     values: np.ndarray  # [batch, values]
@@ -58,24 +59,27 @@ class Batch:
         )
 
 
-def collate(runs: list[pa.RecordBatch], encoder: Encoder) -> Batch:
+def collate(runs: list[pa.RecordBatch] | list[Block], encoder: Encoder) -> Batch:
     if not runs:
         runs = [encoder(pa.record_batch({column: pa.nulls(0) for column in encoder.columns}))]
+    if isinstance(runs[0], Block):
+        block = Block.join(runs)
+        return as_batch(block, block.others, encoder)
     rows = runs[0] if len(runs) == 1 else pa.concat_batches(runs)
     return as_batch(rows, rows, encoder)
 
 
-def as_batch(columns: Encoded | pa.RecordBatch, source: pa.RecordBatch, encoder: Encoder) -> Batch:
+def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, encoder: Encoder) -> Batch:
     encoding, rows = encoder.encoding, len(source)
 
     def side_by_side(part: str, widths: dict[str, int]) -> np.ndarray:
         blocks = [_flat(columns[f"{part}/{name}"]).reshape(rows, width) for name, width in widths.items()]
-        return np.concatenate([np.zeros((rows, 0), np.float32), *blocks], axis=1)
+        return np.concatenate(blocks, axis=1, dtype=np.float32) if blocks else np.zeros((rows, 0), np.float32)
 
-    tasks = dict.fromkeys(encoder.graph.names if encoder.graph else (), 1)
+    tasks, every_row = dict.fromkeys(encoder.graph.names if encoder.graph else (), 1), np.ones(rows, bool)
     return Batch(
         source=source,
-        bags={each.name: _bags(columns[f"ids/{each.name}"]) for each in encoding.looked_up},
+        bags={each.name: _bags(columns[f"ids/{each.name}"], every_row) for each in encoding.looked_up},
         gaps={each.name: _flat(columns[f"gaps/{each.name}"]) for each in encoding.histories if each.timestamps},
         values=side_by_side("values", encoding.valued),
         own=side_by_side("own", tasks),
@@ -92,9 +96,11 @@ def _flat(column: np.ndarray | pa.Array) -> np.ndarray:
     return flat
 
 
-def _bags(column: np.ndarray | pa.Array) -> Bags:
+def _bags(column: np.ndarray | pa.Array, every_row: np.ndarray) -> Bags:
     ids = _flat(column)
     if isinstance(column, _LISTS):
         return Bags(ids, np.diff(column.offsets.to_numpy()))
+    if not len(ids) or ids[ids.argmin()] != MISSING:  # `min` takes longer to start than this does to finish
+        return Bags(ids, every_row)
     present = ids != MISSING
-    return Bags(ids if np.count_nonzero(present) == len(ids) else ids[present], present)
+    return Bags(ids[present], present)

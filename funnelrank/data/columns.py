@@ -142,6 +142,10 @@ def as_numbers(name: str, column: pa.Array) -> np.ndarray:
     """Float64, with NaN for what is missing. Any kind of time is in seconds: since 1970, or since midnight."""
     if types.is_integer(column.type) or types.is_floating(column.type):
         return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
+    if types.is_boolean(column.type) and not column.null_count:  # several times faster than Arrow's cast
+        start, skipped = divmod(column.offset, 8)
+        octets = np.frombuffer(column.buffers()[1] or b"", np.uint8)[start:]
+        return np.unpackbits(octets, count=skipped + len(column), bitorder="little")[skipped:].astype(np.float64)
     column = plain(column)
     if types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))

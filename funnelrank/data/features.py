@@ -12,6 +12,7 @@ from funnelrank.data.keymaps import MISSING, Direct, Stored, Table
 
 GAP_BUCKETS = 64
 _LARGEST_VALUE = 10.0
+_FEW_EDGES, _MANY_NUMBERS = 128, 4096
 Encoded = dict[str, np.ndarray | pa.Array]
 """Columns: Arrow for lists, and numpy for single values."""
 Tables = Mapping[str, Table]
@@ -75,11 +76,21 @@ class Number(FeatureEncoder):
     def encode(self, rows: pa.RecordBatch, tables: Tables) -> Encoded:
         numbers = _in_one_unit(self.name, rows[self.name], self.is_time)
         missing = np.isnan(numbers)
-        bins = self._edges.searchsorted(numbers, "right").astype(np.int32)
+        bins = _bins(numbers, self._edges)
         with np.errstate(over="ignore"):
             values = np.arcsinh((numbers - self.centre) / self.scale).clip(-_LARGEST_VALUE, _LARGEST_VALUE)
         bins[missing], values[missing] = MISSING, 0.0
         return {"ids": bins, "values": values.astype(np.float32)}
+
+
+def _bins(numbers: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """How many edges each number has reached. Counting them beats a search, whose branches cannot be predicted."""
+    if len(edges) > _FEW_EDGES or len(numbers) < _MANY_NUMBERS:
+        return edges.searchsorted(numbers, "right").astype(np.int32)
+    reached = np.zeros(len(numbers), np.uint8)
+    for edge in edges:
+        reached += (numbers >= edge).view(np.uint8)
+    return reached.astype(np.int32)
 
 
 class Vector(FeatureEncoder):

@@ -7,6 +7,8 @@ import pyarrow as pa
 import xxhash
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# Python gives the memory of many small objects back to the system, and would pay to have it again.
+_OBJECTS_AT_ONCE = 4096
 
 
 def splitmix64(state: np.ndarray) -> np.ndarray:
@@ -34,6 +36,10 @@ def hash_keys(keys: pa.Array, table: str) -> np.ndarray:
         return _mix(np.add(state, _GOLDEN, out=state))
     # Each distinct key is hashed once, in a loop that never leaves C.
     encoded = keys.dictionary_encode()
-    distinct = encoded.dictionary.to_numpy(zero_copy_only=False).tolist()
-    hashes = np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, distinct, repeat(salt))), ">u8").astype(np.uint64)
+    distinct = encoded.dictionary
+    hashes = np.empty(len(distinct), np.uint64)
+    for start in range(0, len(distinct), _OBJECTS_AT_ONCE):
+        texts = distinct.slice(start, _OBJECTS_AT_ONCE).to_numpy(zero_copy_only=False).tolist()
+        digests = b"".join(map(xxhash.xxh3_64_digest, texts, repeat(salt)))
+        hashes[start : start + len(texts)] = np.frombuffer(digests, ">u8")
     return np.asarray(hashes.take(encoded.indices.to_numpy()))

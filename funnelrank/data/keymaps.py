@@ -15,6 +15,7 @@ from funnelrank.data.hashing import hash_keys
 MISSING = -1
 UNKNOWN = 0
 _FEW_KEYS = 512
+_KEYS_IN_CACHE = 2**15
 
 
 class Stored(BaseModel):
@@ -50,12 +51,17 @@ class Hashed(_KeyedTable):
     kind: Literal["hashed"] = "hashed"
 
     def _find(self, keys: pa.Array) -> np.ndarray:
-        hashes, rows = hash_keys(keys, self.name), np.uint64(self.rows)
-        # The remainder. NumPy divides by a constant several times faster than it takes one, and 32 bits hold it.
-        low, quotients = hashes.astype(np.uint32), np.floor_divide(hashes, rows, out=hashes).astype(np.uint32)
-        quotients *= np.uint32(rows)
-        low -= quotients
-        return low.view(np.int32)
+        found = np.empty(len(keys), np.uint32)
+        # Integers take many passes, which are quick while they fit the cache. Text gains more from its repeats.
+        step = _KEYS_IN_CACHE if self.keys == "integers" else max(len(keys), 1)
+        for start in range(0, len(keys), step):
+            hashes, low = hash_keys(keys.slice(start, step), self.name), found[start : start + step]
+            # The remainder. NumPy divides by a constant several times faster than it takes one, and 32 bits hold it.
+            low[:] = hashes
+            quotients = np.floor_divide(hashes, np.uint64(self.rows), out=hashes).astype(np.uint32)
+            quotients *= np.uint32(self.rows)
+            low -= quotients
+        return found.view(np.int32)
 
 
 class Vocabulary(_KeyedTable):

@@ -22,7 +22,7 @@ class Targets:
     joint: np.ndarray
     """On all rows: zero wherever an ancestor is known not to have happened."""
     orphan: np.ndarray
-    """True for an event whose parent did not happen."""
+    """1 for an event whose parent did not happen, and 0 elsewhere."""
 
 
 def labels_of(graph: TaskGraph) -> dict[str, Label]:
@@ -45,6 +45,10 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
             labels[task.given] = np.where(labels[name] > 0, 1.0, labels[task.given])
     targets = {}
     for name, task in graph.tasks.items():
+        if not task.given:
+            own = labels[name].astype(np.float32)
+            targets[name] = Targets(own, own, np.zeros(len(rows), np.float32))
+            continue
         reached, cut_off = np.ones(len(rows), bool), np.zeros(len(rows), bool)
         for ancestor in graph.chains[name][:-1]:
             reached &= labels[ancestor] == 1
@@ -56,7 +60,8 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
                 f"happen. Mend the log, or set tasks.{name}.orphans to ignore or imply."
             )
         own = np.where(reached, labels[name], np.nan).astype(np.float32)
-        targets[name] = Targets(own, np.where(cut_off & inside.get(name, True), np.float32(0), own), orphan)
+        joint = np.where(cut_off & inside.get(name, True), np.float32(0), own)
+        targets[name] = Targets(own, joint, orphan.astype(np.float32))
     return targets
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
+from math import ceil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -45,13 +46,16 @@ class Reader:
         # A chunk has a narrower schema than its file, and a selection remembers one schema.
         self._locate = copy(self._select)
 
-    def read(self, pieces: Sequence[Piece]) -> Iterator[pa.RecordBatch]:
+    def read(self, pieces: Sequence[Piece], rows_held: int = 0) -> Iterator[pa.RecordBatch]:
+        """Larger chunks are faster, so a caller that holds `rows_held` at once anyway gets chunks up to that size."""
         for piece in pieces:
             location = self.manifest.files[piece.file].location
             with blaming(location):
                 with parquet_errors(location, f"row group {piece.group}"):
                     cells = self._cells_in_a_row(layout := self._layout(piece.file), piece.group)
-                decoded = self._decode(piece, layout, max(min(_CHUNK_ROWS, _CHUNK_CELLS // cells), 1))
+                most = max(min(max(_CHUNK_ROWS, rows_held), _CHUNK_CELLS // cells), 1)
+                # Even chunks end where the piece does, so that no row past it is decoded.
+                decoded = self._decode(piece, layout, ceil(piece.stop / ceil(piece.stop / most)))
                 chunks = map(self._transform, map(self._select, decoded))
                 yield from list(chunks) if piece.rows <= min(_FEW_ROWS, _FEW_CELLS // cells) else chunks
 

@@ -2,32 +2,37 @@
 
 from collections.abc import Generator, Iterator
 from itertools import chain
+from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from funnelrank.data.block import Block
 from funnelrank.data.manifest import Piece, cut
 from funnelrank.data.reader import Reader
 from funnelrank.data.schedule import Lane, Schedule, Segment, share
 from funnelrank.job.sources import NegativeSampling
 from funnelrank.seeds import derive_seed
 
+Chunk = TypeVar("Chunk", pa.RecordBatch, Block)
 
-class Rows:
+
+class Rows(Generic[Chunk]):
     """Hands out a stream of chunks in runs of any length."""
 
-    def __init__(self, chunks: Iterator[pa.RecordBatch]) -> None:
-        self._chunks = chunks
-        self._held: pa.RecordBatch | None = None
+    def __init__(self, chunks: Iterator[Chunk]) -> None:
+        self._chunks: Iterator[Chunk] = chunks
+        self._held: Chunk | None = None
+        self._start = 0
 
-    def take(self, count: int) -> list[pa.RecordBatch]:
+    def take(self, count: int) -> list[Chunk]:
         runs = []
         while count:
             chunk = next(self._chunks) if self._held is None else self._held
-            runs.append(chunk.slice(0, count))
-            self._held = chunk.slice(count) if count < len(chunk) else None
-            count -= len(runs[-1])
+            left = len(chunk) - self._start
+            runs.append(chunk.slice(self._start, min(count, left)))
+            self._held, self._start = (chunk, self._start + count) if count < left else (None, 0)
+            count -= min(count, left)
         return runs
 
 
@@ -38,7 +43,7 @@ def training_rows(
     worker: int,
     workers: int,
     sampling: NegativeSampling | None = None,
-) -> Generator[list[pa.RecordBatch], None, None]:
+) -> Generator[list[Block], None, None]:
     """For each step, this worker's slice of the global batch, which may be empty."""
     span = schedule.order.span
     slots = share(span, worker, workers)
@@ -56,10 +61,11 @@ def training_rows(
             for run, rows in lanes:
                 slot = run.start
                 for taken in rows.take(max(min(run.stop, filled) - run.start, 0)):
-                    first, last = max(slots.start - slot, 0), min(slots.stop - slot, len(taken))
-                    slot += len(taken)
+                    count = len(taken)
+                    first, last = max(slots.start - slot, 0), min(slots.stop - slot, count)
+                    slot += count
                     if first < last:
-                        mine = taken.slice(first, last - first)
+                        mine = taken if last - first == count else taken.slice(first, last - first)
                         runs.append(mine.filter(mine["sampled"]) if sampling else mine)
             yield runs
 
@@ -71,7 +77,7 @@ def _windows(
     lane: Lane,
     start: int,
     sampling: NegativeSampling | None,
-) -> Iterator[pa.RecordBatch]:
+) -> Iterator[Block]:
     """A lane's rows from `start` on, shuffled a window at a time."""
     order, total = schedule.order, sum(piece.rows for piece in lane.pieces)
     # Each lane's first window has another length, so that the lanes do not all run dry at one step.
@@ -81,28 +87,23 @@ def _windows(
     for number, (low, high) in enumerate(zip(chain([0], edges), chain(edges, [total]), strict=True)):
         if high <= start:
             continue
-        rows = rows or Rows(reader.read(cut(lane.pieces, low, total)))
-        window = pa.concat_batches(rows.take(high - low))
+        rows = rows or Rows(reader.read(cut(lane.pieces, low, total), order.window))
         random = np.random.default_rng(
             derive_seed(order.seed, "window", segment.epoch, segment.number, lane.number, number)
         )
-        if order.kind != "as_written":
-            window = pc.take(window, random.permutation(len(window)), boundscheck=False)
+        size, done = high - low, max(start - low, 0)
+        window = Block.of(rows.take(size), np.arange(size) if order.kind == "as_written" else random.permutation(size))
         if sampling:
-            window = _sample_negatives(window, sampling, random)
-        yield window.slice(max(start - low, 0))
+            _sample_negatives(window, sampling, random)
+        yield window.slice(done, size - done)
 
 
-def _sample_negatives(rows: pa.RecordBatch, sampling: NegativeSampling, random: np.random.Generator) -> pa.RecordBatch:
+def _sample_negatives(rows: Block, sampling: NegativeSampling, random: np.random.Generator) -> None:
     """A kept negative stands in for the dropped ones by its weight, so every task learns its true rate."""
-    negative = rows[f"joint/{sampling.task}"].to_numpy() == 0
-    weights = rows["weight"].to_numpy() / np.where(negative, sampling.rate, 1).astype(np.float32)
+    negative = rows[f"joint/{sampling.task}"] == 0
+    rows["weight"][negative] /= np.float32(sampling.rate)
     sampled = ~negative | (random.random(len(rows)) < sampling.rate)
-    return (
-        rows.drop_columns("weight")
-        .append_column("weight", pa.array(weights))
-        .append_column("sampled", pa.array(sampled))
-    )
+    rows.others = rows.others.append_column("sampled", pa.array(sampled))
 
 
 def scoring_rows(

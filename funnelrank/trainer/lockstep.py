@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.data.batch import Batch, collate
+from funnelrank.data.block import Block
 from funnelrank.data.encoding import Encoder
 from funnelrank.data.prefetch import read_ahead
 from funnelrank.errors import Error
@@ -28,7 +29,7 @@ class Turn:
 
 
 def batches_ahead(
-    stream: Generator[list[pa.RecordBatch], None, None], encoder: Encoder
+    stream: Generator[list[pa.RecordBatch] | list[Block], None, None], encoder: Encoder
 ) -> AbstractContextManager[Iterator[Batch]]:
     def collated() -> Generator[Batch, None, None]:
         with closing(stream):

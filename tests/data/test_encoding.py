@@ -1,9 +1,12 @@
+from bisect import bisect
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from funnelrank import UserError
 from funnelrank.data.batch import collate
+from funnelrank.data.columns import as_numbers
 from funnelrank.data.encoding import Encoder, Encoding
 from funnelrank.data.statistics import fit_edges
 from tests.logs import set_up, small_job, write
@@ -58,6 +61,20 @@ def test_a_number_is_a_quantile_bin_and_a_bounded_value(tmp_path):
     assert batch.values[:, 0] == pytest.approx(
         [-10, np.arcsinh(-40 / 38), np.arcsinh(-10 / 38), 0, np.arcsinh(40 / 38), 10, 0, 0]
     )
+
+
+def test_a_long_column_falls_in_the_bins_that_its_numbers_do_alone(tmp_path):
+    encoding = fitted(tmp_path, {"x": {"type": "number"}}, x=np.arange(1000.0))
+    edges = encoding.features[0].edges
+    numbers = [*edges, *np.nextafter(edges, -np.inf), -np.inf, np.inf, np.nan, None] * 100
+    bags = encoded(encoding, x=pa.array(numbers)).bags["x"]
+    assert bags.ids.tolist() == [bisect(edges, each) for each in numbers if each is not None and not np.isnan(each)]
+
+
+@pytest.mark.parametrize(("start", "count"), [(0, 0), (0, 40), (3, 2), (8, 9), (13, 27), (40, 0)])
+def test_booleans_are_read_from_wherever_a_slice_begins(start, count):
+    flags = (np.random.default_rng(0).random(40) < 0.5).tolist()
+    assert as_numbers("x", pa.array(flags).slice(start, count)).tolist() == flags[start : start + count]
 
 
 def test_a_very_common_value_takes_one_bin_and_leaves_the_rest_to_the_others():

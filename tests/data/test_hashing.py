@@ -88,3 +88,10 @@ def test_equal_text_hashes_alike_in_any_type(kind):
 def test_an_id_that_would_be_a_guess_is_refused(column, message):
     with pytest.raises(BadColumn, match=message):
         INTEGERS.rows_of("id", column)
+
+
+@pytest.mark.parametrize("keys", ["integers", "text"])
+def test_a_long_column_is_hashed_as_its_keys_are_one_by_one(keys):
+    table, ids = Hashed(name="t", rows=1009, dim=4, keys=keys), np.random.default_rng(0).integers(20_000, size=70_001)
+    ids = ids.astype(str).tolist() if keys == "text" else ids.tolist()
+    assert table.rows_of("id", pa.array(ids)).tolist() == [by_hand("t", each) % 1009 for each in ids]

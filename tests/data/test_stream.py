@@ -8,13 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from funnelrank.data.batch import collate
+from funnelrank.data.block import Block
+from funnelrank.data.encoding import Encoder
 from funnelrank.data.manifest import scan
 from funnelrank.data.prefetch import read_ahead
 from funnelrank.data.reader import Reader
 from funnelrank.data.schedule import Order, Schedule, default_lanes
 from funnelrank.data.stream import scoring_rows, training_rows
 from funnelrank.job.sources import NegativeSampling, Source
-from tests.logs import write
+from tests.logs import funnel, set_up, small_job, write
 
 # For each file: its partition, its rows, and the rows in each of its row groups.
 LAYOUTS = st.lists(
@@ -113,6 +116,36 @@ def test_the_stream_holds_a_few_windows_however_many_rows_there_are(tmp_path):
     assert max(pa.total_allocated_bytes() - before for _ in rows) < 4_000_000  # of 16 MB
 
 
+def test_the_order_of_rows_is_the_one_that_stored_runs_go_on_in(tmp_path):
+    manifest = numbered(tmp_path, [(2, 20, 6)])
+    order = Order(kind="shuffled", seed=0, span=8, lanes=2, window=5)
+    assert batches(manifest, order, range(3), 1) == [
+        [6, 7, 9, 10, 13, 19, 18, 14],
+        [0, 11, 8, 3, 12, 15, 17, 16],
+        [5, 1, 4, 2],
+    ]
+
+
+def test_a_shuffled_row_keeps_all_of_its_columns(tmp_path):
+    log = funnel(3000).to_pydict()
+    log["user"][::7] = [None] * len(log["user"][::7])
+    log["tags"] = [list(range(row % 4)) for row in log["row"]]
+    log["vector"] = [[row, -1.0] for row in log["price"]]
+    write(log, tmp_path / "train" / "a.parquet", row_group_size=400)
+    features = {"user": "id", "price": "number", "tags": "category", "vector": "vector"}
+    tasks = {"buy": {"label": "buy"}, "click": {"label": "click", "given": "buy"}}
+    setup = set_up(small_job(tmp_path, features=features, tasks=tasks))
+    encoder = Encoder(setup.encoding, setup.job.graph, "price", keep=[pa.field("row", pa.int64())])
+    schedule = Schedule(setup.train, Order(kind="shuffled", seed=0, span=256, lanes=3, window=300))
+    for runs in training_rows(encoder.reader(setup.train), schedule, range(schedule.steps_per_epoch), 1, 2):
+        batch = collate(runs, encoder)
+        expected = collate([encoder(pa.table(log).take(batch.source["keep/row"]))], encoder)
+        for part in ("values", "own", "joint", "orphan", "weight"):
+            np.testing.assert_array_equal(getattr(batch, part), getattr(expected, part), strict=True)
+        for name, bags in expected.bags.items():
+            np.testing.assert_equal(vars(batch.bags[name]), vars(bags))
+
+
 def test_negative_sampling_keeps_every_positive_and_the_negatives_total_weight(tmp_path):
     clicks = (np.arange(40_000) % 10 == 0).astype(np.float32)
     write({"joint/click": clicks, "weight": np.ones(40_000, np.float32)}, tmp_path / "a.parquet")
@@ -120,8 +153,8 @@ def test_negative_sampling_keeps_every_positive_and_the_negatives_total_weight(t
     schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=1000, lanes=1, window=5000))
     reader = Reader(manifest, ["joint/click", "weight"], lambda rows: rows)
     steps = training_rows(reader, schedule, range(40), 0, 1, NegativeSampling(task="click", rate=0.25))
-    kept = pa.concat_batches([run for runs in steps for run in runs])
-    positive, weights = kept["joint/click"].to_numpy() == 1, kept["weight"].to_numpy()
+    kept = Block.join([run for runs in steps for run in runs])
+    positive, weights = kept["joint/click"] == 1, kept["weight"]
     assert (positive.sum(), set(weights[positive]), set(weights[~positive])) == (4000, {1}, {4})
     assert weights[~positive].sum() == pytest.approx(36_000, rel=0.03)
 

@@ -1,0 +1,57 @@
+"""Rows as the training stream holds them, between the shuffle and the batch.
+
+Arrow's cost to cut or join rows grows with the columns, and a batch is cut from every lane at every step. So the
+columns that have one 32-bit cell in a row, which most do, lie in one matrix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_CELLS: dict[pa.DataType, type] = {pa.int32(): np.int32, pa.float32(): np.float32}
+
+
+@dataclass(slots=True)
+class Block:
+    places: dict[str, tuple[int, type]]
+    """For each column in `cells`, its place there and what its bits are."""
+    cells: np.ndarray  # [columns, rows], int32
+    others: pa.RecordBatch
+
+    @staticmethod
+    def of(chunks: Sequence[pa.RecordBatch], order: np.ndarray) -> "Block":
+        """The rows of `chunks` that `order` names. A 32-bit column must hold no null."""
+        kinds = {each.name: _CELLS[each.type] for each in chunks[0].schema if each.type in _CELLS}
+        cells = np.empty((len(kinds), len(order)), np.int32)
+        for name, shuffled in zip(kinds, cells, strict=True):
+            # Joining a column brings it into the cache, where it is then read at random. "wrap" skips a copy.
+            column = np.concatenate([each[name].to_numpy().view(np.int32) for each in chunks])
+            column.take(order, out=shuffled, mode="wrap")
+        others = pa.concat_batches([each.drop_columns(list(kinds)) for each in chunks])
+        places = {name: (at, kind) for at, (name, kind) in enumerate(kinds.items())}
+        return Block(places, cells, pc.take(others, order, boundscheck=False))
+
+    @staticmethod
+    def join(runs: Sequence["Block"]) -> "Block":
+        """A copy, so that a batch does not keep a window alive."""
+        cells = np.concatenate([each.cells for each in runs], axis=1)
+        return Block(runs[0].places, cells, pa.concat_batches([each.others for each in runs]))
+
+    def __len__(self) -> int:
+        return int(self.cells.shape[1])
+
+    def __getitem__(self, name: str) -> np.ndarray | pa.Array:
+        """A column in `cells` is a view, which can be written to."""
+        if place := self.places.get(name):
+            bits = self.cells[place[0]]
+            return bits if place[1] is np.int32 else bits.view(place[1])
+        return self.others[name]
+
+    def slice(self, start: int, count: int) -> "Block":
+        return Block(self.places, self.cells[:, start : start + count], self.others.slice(start, count))
+
+    def filter(self, kept: pa.Array) -> "Block":
+        return Block(self.places, self.cells.compress(kept.to_numpy(False), axis=1), self.others.filter(kept))
