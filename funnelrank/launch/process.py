@@ -17,6 +17,7 @@ from funnelrank.job.training import Launch
 from funnelrank.launch import Work
 from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.launch.imports import TRAINER, load
+from funnelrank.launch.scheduling import quieten_gloo
 from funnelrank.trainer.team import Team
 
 T = TypeVar("T")
@@ -78,7 +79,9 @@ def _team(device: torch.device) -> Iterator[Team]:
     stop = threading.Event()
     with on_stop_signal(stop.set):
         load(TRAINER)
-        yield Team(device, stop)
+        team = Team(device, stop)
+        quieten_gloo()
+        yield team
 
 
 @contextmanager

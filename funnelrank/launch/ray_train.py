@@ -19,6 +19,7 @@ from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.launch.imports import TRAINER, load
 from funnelrank.launch.process import on_stop_signal
 from funnelrank.launch.ray_stop import POLL_SECONDS, stop_flag
+from funnelrank.launch.scheduling import quieten_gloo
 from funnelrank.trainer.team import Team
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,7 @@ def _worker(config: dict[str, Any]) -> Any:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     team, done = Team(device, threading.Event()), threading.Event()
+    quieten_gloo()
 
     def watch() -> None:
         while not done.wait(POLL_SECONDS):

@@ -52,20 +52,21 @@ class Stepper:
         mine = network.objective.losses(outputs, batch, totals)
         if self._requested:
             self._requested.advance()
-        losses = team.sum(mine.detach())
+        shown = team.sum(mine.detach()) if self._balancer.needs_losses else mine.detach()
         gram = gram_matrix(mine, lookup.seam, team) if wants_gram else None
 
         flags = np.stack([totals > 0, (totals > 0) & self._balanced]).astype(np.float32)
         has_rows, active = to_device(flags, team.device)
-        coefficients, balance = self._balancer.weigh(Signals(losses, active, gram), self._balance)
+        coefficients, balance = self._balancer.weigh(Signals(shown, active, gram), self._balance)
         coefficients = coefficients.where(active > 0, 1) * self._weights
         loss = (coefficients * mine).sum() * team.size  # TorchRec and DDP both average over the workers
         (loss if outputs.penalty is None else loss + outputs.penalty).backward()
 
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in lookup.seam]
         # The seam is left out of the norm: how an id's gradient is spread over its rows depends on the workers.
-        norm, at_seam = self._optimizer.gradient_norm(), team.sum(torch.stack([each.sum() for each in gradients]))
-        dropped = ~(norm + at_seam.sum() + losses.sum()).isfinite()
+        norm = self._optimizer.gradient_norm()
+        sums = team.sum(torch.cat([mine.detach(), *(each.sum()[None] for each in gradients)]))
+        losses, dropped = sums[: len(mine)], ~(norm + sums.sum()).isfinite()
         divisor = (norm / settings.clip_norm).clamp(min=1) if settings.clip_norm else torch.ones_like(norm)
         # A zero gradient leaves a table and its accumulators as they were.
         factor = (1 / divisor).where(~dropped, 0)

@@ -27,6 +27,8 @@ class Balancer:
 
     initial: ClassVar[dict[str, float]] = {}
     needs_gram: ClassVar[bool] = False
+    needs_losses: ClassVar[bool] = True
+    """If not, it is shown one worker's part of them, and the workers do not wait for each other before backward."""
 
     def __init__(self, settings: Balance) -> None:
         self.settings = settings
