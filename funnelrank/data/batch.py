@@ -22,16 +22,14 @@ class Bags:
     lengths: np.ndarray
     """Booleans, for a feature that is not a list."""
 
-    @property
-    def is_one_to_a_row(self) -> bool:
-        return self.lengths.dtype == bool and len(self.ids) == len(self.lengths)
-
 
 @dataclass(frozen=True)
 class Batch:
     source: pa.RecordBatch
     """The encoded rows, with no padding. From the training stream, only the columns that a `Block` keeps in Arrow."""
     bags: dict[str, Bags]
+    singles: np.ndarray | None  # [Encoding.singles, batch]
+    """Those features' ids once more, as one matrix, unless some are missing."""
     gaps: dict[str, np.ndarray]
     values: np.ndarray  # [batch, values]
     own: np.ndarray  # [batch, tasks]
@@ -54,9 +52,8 @@ class Batch:
         arrays: dict[str, Any] = {
             name: pad(getattr(self, name)) for name in ("values", "own", "joint", "orphan", "weight")
         }
-        return replace(
-            self, bags={name: Bags(bags.ids, pad(bags.lengths)) for name, bags in self.bags.items()}, **arrays
-        )
+        bags = {name: Bags(bags.ids, pad(bags.lengths)) for name, bags in self.bags.items()}
+        return replace(self, bags=bags, singles=None, **arrays)
 
 
 def collate(runs: list[pa.RecordBatch] | list[Block], encoder: Encoder) -> Batch:
@@ -76,10 +73,15 @@ def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, 
         blocks = [_flat(columns[f"{part}/{name}"]).reshape(rows, width) for name, width in widths.items()]
         return np.concatenate(blocks, axis=1, dtype=np.float32) if blocks else np.zeros((rows, 0), np.float32)
 
-    tasks, every_row = dict.fromkeys(encoder.graph.names if encoder.graph else (), 1), np.ones(rows, bool)
+    tasks = dict.fromkeys(encoder.graph.names if encoder.graph else (), 1)
+    names = encoding.singles
+    singles = _stacked(columns, [f"ids/{name}" for name in names], rows)
+    is_full, every_row = singles.min(initial=0) != MISSING, np.ones(rows, bool)
+    bags = {name: Bags(ids, every_row) if is_full else _present(ids) for name, ids in zip(names, singles, strict=True)}
     return Batch(
         source=source,
-        bags={each.name: _bags(columns[f"ids/{each.name}"], every_row) for each in encoding.looked_up},
+        bags={each.name: bags.get(each.name) or _listed(columns[f"ids/{each.name}"]) for each in encoding.looked_up},
+        singles=singles if is_full else None,
         gaps={each.name: _flat(columns[f"gaps/{each.name}"]) for each in encoding.histories if each.timestamps},
         values=side_by_side("values", encoding.valued),
         own=side_by_side("own", tasks),
@@ -96,11 +98,16 @@ def _flat(column: np.ndarray | pa.Array) -> np.ndarray:
     return flat
 
 
-def _bags(column: np.ndarray | pa.Array, every_row: np.ndarray) -> Bags:
-    ids = _flat(column)
-    if isinstance(column, _LISTS):
-        return Bags(ids, np.diff(column.offsets.to_numpy()))
-    if not len(ids) or ids[ids.argmin()] != MISSING:  # `min` takes longer to start than this does to finish
-        return Bags(ids, every_row)
+def _stacked(columns: Encoded | pa.RecordBatch | Block, names: list[str], rows: int) -> np.ndarray:
+    if isinstance(columns, Block):
+        return columns.stacked(names)
+    return np.array([_flat(columns[name]) for name in names], np.int32).reshape(len(names), rows)
+
+
+def _present(ids: np.ndarray) -> Bags:
     present = ids != MISSING
-    return Bags(ids[present], present)
+    return Bags(ids if np.count_nonzero(present) == len(ids) else ids[present], present)
+
+
+def _listed(column: pa.Array) -> Bags:
+    return Bags(_flat(column), np.diff(column.offsets.to_numpy()))

@@ -24,7 +24,7 @@ class Block:
     @staticmethod
     def of(chunks: Sequence[pa.RecordBatch], order: np.ndarray) -> "Block":
         """The rows of `chunks` that `order` names. A 32-bit column must hold no null."""
-        kinds = {each.name: _CELLS[each.type] for each in chunks[0].schema if each.type in _CELLS}
+        kinds = {each.name: bits for kind, bits in _CELLS.items() for each in chunks[0].schema if each.type == kind}
         cells = np.empty((len(kinds), len(order)), np.int32)
         for name, shuffled in zip(kinds, cells, strict=True):
             # Joining a column brings it into the cache, where it is then read at random. "wrap" skips a copy.
@@ -46,9 +46,13 @@ class Block:
     def __getitem__(self, name: str) -> np.ndarray | pa.Array:
         """A column in `cells` is a view, which can be written to."""
         if place := self.places.get(name):
-            bits = self.cells[place[0]]
-            return bits if place[1] is np.int32 else bits.view(place[1])
+            return self.cells[place[0]].view(place[1])
         return self.others[name]
+
+    def stacked(self, names: list[str]) -> np.ndarray:
+        """[columns, rows], with no copy. These must be the first integer columns, in order."""
+        assert list(self.places)[: len(names)] == names
+        return self.cells[: len(names)]
 
     def slice(self, start: int, count: int) -> "Block":
         return Block(self.places, self.cells[:, start : start + count], self.others.slice(start, count))

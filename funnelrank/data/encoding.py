@@ -43,6 +43,15 @@ class Encoding(Stored):
         return [feature for feature in self.looked_up if not isinstance(feature, History)]
 
     @property
+    def singles(self) -> list[str]:
+        """The features that look up one id in a row at most."""
+        return [
+            each.name
+            for each in self.features
+            if isinstance(each, Number) or (isinstance(each, Keys) and not each.is_list)
+        ]
+
+    @property
     def histories(self) -> list[History]:
         return [feature for feature in self.features if isinstance(feature, History)]
 

@@ -1,14 +1,11 @@
 """The embedding layer: TorchRec's sharded tables, on fused FBGEMM kernels."""
 
 from collections.abc import Callable, Container, Iterator
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingEnv
 
@@ -19,8 +16,9 @@ from funnelrank.data.leaves import Leaves
 from funnelrank.embeddings.collections import BAGS, Collections
 from funnelrank.embeddings.lookup import Lookup, as_items, as_means, as_one_item, sum_of
 from funnelrank.embeddings.planning import sharders
+from funnelrank.embeddings.senders import Exchange, Shortcut
 from funnelrank.embeddings.shards import Shard, fill
-from funnelrank.embeddings.transfer import Kept, Request, Sent, on, to_device
+from funnelrank.embeddings.transfer import Request, to_device
 from funnelrank.job.schema import Job
 from funnelrank.models.inputs import Inputs, Items
 
@@ -34,7 +32,7 @@ class Tables:
     def __init__(
         self, job: Job, encoding: Encoding, plan: Any, group: ProcessGroup, device: torch.device, by_item: bool
     ) -> None:
-        self._device, self._seed = device, job.run.seed
+        self._seed = job.run.seed
         self._collections = Collections(job, encoding, by_item)
         self._sharded = DistributedModelParallel(
             self._collections,
@@ -44,7 +42,6 @@ class Tables:
             sharders=sharders(job),
             init_data_parallel=False,
         )
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._table_names = {key: name for name, key in self._collections.table_keys.items()}
         self._pooled_keys = [self._collections.feature_keys[each.name] for each in encoding.pooled]
         self._lists = {
@@ -54,13 +51,16 @@ class Tables:
         }
         self._history_names = [each.name for each in encoding.histories]
         self.pooled_histories = set(self._history_names) & set(self._collections.features.get(BAGS, ()))
-        self._kept: dict[str, int] = {}
-        """A lone worker's pooled features and their widths, in the order that its tables take them."""
-        if group.size() == 1 and BAGS in self._collections.features:
-            by_key = {self._collections.feature_keys[each.name]: each for each in encoding.looked_up}
-            keys = [self._collections.feature_keys[name] for name in self._collections.features[BAGS]]
-            order = Kept.order_of(self._sharded.module.get_submodule(BAGS), keys, device)
-            self._kept = {by_key[key].name: encoding.tables[by_key[key].table].dim for key in order}
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._senders: dict[str, Exchange | Shortcut] = {}
+        for collection, names in self._collections.features.items():
+            sharded = self._sharded.module.get_submodule(collection)
+            keys = {name: self._collections.feature_keys[name] for name in names}
+            self._senders[collection] = (
+                Shortcut(sharded, keys, encoding, device)
+                if collection == BAGS and group.size() == 1
+                else Exchange(sharded, keys, encoding, device, stream)
+            )
 
     def initialise(self, but: Container[str] = ()) -> None:
         for table, shard in self._weights():
@@ -87,14 +87,7 @@ class Tables:
 
     def request(self, batch: Batch) -> Request:
         """Starts a batch's ids on their way. They do not depend on the weights, so this can be done a step ahead."""
-        return Request(batch, {collection: self._send(collection, batch) for collection in self._collections.features})
-
-    def _send(self, collection: str, batch: Batch) -> Sent | Kept:
-        sharded = self._sharded.module.get_submodule(collection)
-        if collection == BAGS and self._kept:
-            return Kept(sharded, self._jagged(batch, list(self._kept)), list(self._kept.values()))
-        with on(self._stream):
-            return Sent(sharded, self._jagged(batch, self._collections.features[collection]), self._stream)
+        return Request(batch, {collection: sender.send(batch) for collection, sender in self._senders.items()})
 
     def lookup(self, request: Request, device: torch.device, looked_up: Callable[[], None] = lambda: None) -> Lookup:
         """`device` is the dense model's. `looked_up` is called when all that is left is to wait for other workers."""
@@ -141,23 +134,6 @@ class Tables:
         side_by_side = torch.cat([values[:, :0], *(blocks[key] for key in self._pooled_keys)], 1)
         return Inputs(side_by_side, values, histories)
 
-    def _jagged(self, batch: Batch, names: list[str]) -> KeyedJaggedTensor:
-        bags = [batch.bags[name] for name in names]
-        keys, rows = tuple(self._collections.feature_keys[name] for name in names), len(batch.weight)
-        if all(each.is_one_to_a_row for each in bags):
-            lengths, offsets = _one_to_a_row(keys, rows, self._device)
-        else:
-            lengths = to_device(np.concatenate([each.lengths for each in bags], dtype=np.int64), self._device)
-            offsets = None
-        return KeyedJaggedTensor(
-            keys=list(keys),
-            values=to_device(np.concatenate([each.ids for each in bags], dtype=np.int64), self._device),
-            lengths=lengths,
-            offsets=offsets,
-            stride=rows,
-            length_per_key=[len(each.ids) for each in bags],
-        )
-
     def _weights(self) -> Iterator[tuple[str, Shard]]:
         for key, sharded in self._sharded.state_dict().items():
             table = self._table_of(key)
@@ -165,13 +141,6 @@ class Tables:
 
     def _table_of(self, key: str) -> str:
         return self._table_names[key.split(".")[-2]]  # collection.embeddings.TABLE.weight
-
-
-@lru_cache(maxsize=4)
-def _one_to_a_row(keys: tuple[str, ...], rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The lengths and offsets of full bags of one id, which are the same in batch after batch."""
-    count = len(keys) * rows
-    return to_device(np.ones(count, np.int64), device), to_device(np.arange(count + 1), device)
 
 
 def _local(name: str, sharded: Any) -> Iterator[Shard]:

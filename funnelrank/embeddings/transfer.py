@@ -1,15 +1,15 @@
 """Moves a batch to the device, and its ids to the workers that hold them, while the last batch is computed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrec import KeyedJaggedTensor, KeyedTensor
-from torchrec.distributed.embedding_types import KJTList
+from torchrec import KeyedTensor
 
 from funnelrank.data.batch import Batch
 
@@ -50,28 +50,19 @@ class Sent:
         return wait
 
 
-class Kept:
-    """A lone worker's bags, which go nowhere. TorchRec's exchange would add a fifth to the cost of looking them up.
+class Kept(NamedTuple):
+    """A lone worker's bags. Each call gives the vectors of the next few of `keys`, side by side."""
 
-    `ids` must be in the order that `order_of` gives, and `widths` are those of its features.
-    """
-
-    def __init__(self, collection: Any, ids: KeyedJaggedTensor, widths: list[int]) -> None:
-        self._collection, self._ids, self._widths = collection, ids, widths
-
-    @staticmethod
-    def order_of(collection: Any, keys: list[str], device: torch.device) -> list[str]:
-        """The order in which the tables take their features, as one exchange of an empty row shows it."""
-        none = torch.zeros(len(keys), dtype=torch.int64, device=device)
-        (arrived,) = Sent(collection, KeyedJaggedTensor(keys, none[:0], lengths=none), None).advance().wait()
-        return list(arrived.keys())
+    calls: Sequence[Callable[[], Tensor]]
+    keys: list[str]
+    widths: list[int]
 
     def advance(self) -> None:
         pass
 
     def look_up(self) -> Callable[[], Any]:
-        (pooled,) = self._collection.compute(self._collection.create_context(), KJTList([self._ids]))
-        return lambda: KeyedTensor(self._ids.keys(), self._widths, pooled)
+        pooled = [call() for call in self.calls]
+        return partial(KeyedTensor, self.keys, self.widths, torch.cat(pooled, 1) if len(pooled) > 1 else pooled[0])
 
 
 def on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:

@@ -19,7 +19,6 @@ from torch.nn.functional import embedding_bag, pad
 
 from funnelrank.data.batch import Bags
 from funnelrank.data.encoding import Encoding
-from funnelrank.data.features import Keys, Number
 from funnelrank.data.keymaps import Vocabulary
 from funnelrank.models.columns import Block, Select
 from funnelrank.models.products import add_product
@@ -42,11 +41,8 @@ class FewValued:
     """The features that repeat enough in batches of `rows`. All are of one width, so that one product serves."""
 
     def __init__(self, encoding: Encoding, blocks: Sequence[Block], rows: int) -> None:
-        tables = {
-            each.name: encoding.tables[each.table]
-            for each in encoding.pooled
-            if isinstance(each, Number) or (isinstance(each, Keys) and not each.is_list)
-        }
+        singles = set(encoding.singles)
+        tables = {each.name: encoding.tables[each.table] for each in encoding.pooled if each.name in singles}
         # One more for "missing", and a vocabulary has its row for the unknown too.
         values = {name: 1 + (len(t.values) + 1 if isinstance(t, Vocabulary) else t.rows) for name, t in tables.items()}
         few = [

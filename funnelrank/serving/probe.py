@@ -6,7 +6,7 @@ import pyarrow as pa
 from funnelrank.data.batch import Batch, collate
 from funnelrank.data.columns import list_array
 from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.features import GAP_BUCKETS, History, Keys, Number
+from funnelrank.data.features import GAP_BUCKETS, History
 from funnelrank.data.keymaps import MISSING
 
 _LONGEST_BAG = 4
@@ -16,9 +16,10 @@ def probe(encoding: Encoding, rows: int, longest_history: int) -> Batch:
     """Some values are missing, and some lists empty."""
     random = np.random.default_rng(rows)
     columns = {"weight": pa.array(np.ones(rows, np.float32))}
+    singles = set(encoding.singles)
     for feature in encoding.looked_up:
         size = encoding.tables[feature.table].rows
-        if isinstance(feature, Number) or (isinstance(feature, Keys) and not feature.is_list):
+        if feature.name in singles:
             ids = np.where(random.random(rows) < 0.1, MISSING, random.integers(size, size=rows))
             columns[f"ids/{feature.name}"] = pa.array(ids.astype(np.int32))
             continue
