@@ -159,7 +159,7 @@ def main(arguments: list[str] | None = None) -> None:
     }
     if bare.TABLES.type == "cuda":
         sweeps["placement"] = {each: replace(base, placement=each) for each in ("device", "uvm", "host")}
-    sweeps["workload"] = {"wide": replace(base, tables=WIDE_TABLES, rounds=15)}
+    sweeps["workload"] = {"wide": replace(base, tables=WIDE_TABLES, rounds=45)}
     sweeps = {"workload": {"toy": base}} if options.toy else sweeps
     figures = launch(Launch(), lambda: partial(lookup.measure_all, sweeps))
     options.out.mkdir(parents=True, exist_ok=True)

@@ -75,7 +75,7 @@ def growth(jobs: dict[str, JobDict], rounds: int) -> dict[str, Any]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args(arguments)
     tables, batch, steps = (workloads.TOY_TABLES, 128, 2) if options.toy else (workloads.WIDE_TABLES, 4096, 20)
     rounds = 1 if options.toy else options.rounds
@@ -87,7 +87,7 @@ def main(arguments: list[str] | None = None) -> None:
             "ten times the rows": wide(Path(folder, "rows.parquet"), 10 * steps, tables),
             "ten times the table rows": wide(Path(folder, "tables.parquet"), steps, [10 * each for each in tables]),
         }
-        figures = {"workers": workers(job, rounds), "estimate": estimate(job), "growth": growth(sizes, rounds)}
+        figures = {"workers": workers(job, rounds), "estimate": estimate(job), "growth": growth(sizes, min(rounds, 3))}
     record("scaling", figures, options.out)
 
 

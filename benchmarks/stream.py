@@ -86,7 +86,7 @@ def compare(kind: str, where: str, rounds: int) -> dict[str, Any]:
 
 def main(arguments: list[str] | None = None) -> None:
     options = command_line(__doc__).parse_args(arguments)
-    rows, rounds, figures = *((2000, 1) if options.toy else (2**20, 7)), {}
+    rows, rounds, figures = *((2000, 1) if options.toy else (2**20, 15)), {}
     keep_freed_memory()  # as a worker does
     with tempfile.TemporaryDirectory() as folder:
         for kind in _KINDS:

@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         size = (2, workloads.TOY_TABLES, 128) if options.toy else (4,)
         job = workloads.wide(Path(folder, "wide.parquet"), *size)
-        figures = launch(Launch(), lambda: partial(measure, job, 1 if options.toy else 5))
+        figures = launch(Launch(), lambda: partial(measure, job, 1 if options.toy else 25))
     record("structures", figures, options.out)
 
 

@@ -76,7 +76,7 @@ class FewValued:
     def factor(self, flat: Tensor, repeats: Repeats) -> "Factored":
         few, rest = self.select.split(flat)
         distinct = few.reshape(-1, self.width).index_select(0, repeats.examples)
-        return Factored(distinct.view(len(self.names), -1, self.width), rest, repeats, self.select)
+        return Factored(distinct.view(len(self.names), -1, self.width), rest.contiguous(), repeats, self.select)
 
 
 class Factored(NamedTuple):

@@ -76,7 +76,9 @@ class Learner:
         job, rows = self._network.job, self._network.rows
         if job.train.precision == "bf16" or job.data.negative_sampling:  # a sampled batch can be of any size
             return False
-        return any(goes_to_onednn(rows, each.weight) for each in self.ranker.modules() if isinstance(each, Linear))
+        return any(
+            goes_to_onednn(rows, each.weight.shape) for each in self.ranker.modules() if isinstance(each, Linear)
+        )
 
     def _compile(self) -> None:
         team, inputs = self._network.team, self._blank_inputs()

@@ -77,6 +77,26 @@ def test_each_row_gets_its_own_ids_whether_or_not_every_bag_has_one(tmp_path, ta
     torch.testing.assert_close(pooled, torch.stack([each.mean(0).nan_to_num() for each in bags]))
 
 
+@pytest.mark.parametrize("with_a_sequence", [False, True])
+def test_each_feature_gets_its_own_ids_though_the_tables_take_them_in_another_order(tmp_path, with_a_sequence):
+    ids = np.random.default_rng(0).integers(1000, size=(4, 6))
+    columns = dict(zip("abcd", ids, strict=True)) | {"seen": [[1, 2]] * 6, "y": [0, 1] * 3}
+    write(columns, tmp_path / "train" / "a.parquet")
+    homes = {"a": ("z", 8), "b": ("m", 512), "c": ("z", 8), "d": ("e", 4)}
+    features = {name: {"type": "id", "table": table, "dim": dim, "buckets": 50} for name, (table, dim) in homes.items()}
+    features |= {"seen": {"type": "sequence", "table": "e", "query": "d", "encoder": "din"}} if with_a_sequence else {}
+    setup = set_up(small_job(tmp_path, features=features, tasks={"y": {"label": "y"}}))
+    batch = whole_batch(setup)
+    with lone_team() as team:
+        tables = Network(setup.job, setup.encoding, team).tables
+        tables.initialise()
+        pooled = tables.lookup(tables.request(batch), team.device).inputs.pooled
+        weights = {shard.name: shard.tensor for shard in tables.weights()}
+    expected = [weights[f"table/{table}"][batch.bags[name].ids.tolist()] for name, (table, _) in homes.items()]
+    assert batch.singles is not None
+    assert torch.equal(pooled, torch.cat(expected, 1))
+
+
 def after_some_steps(setup, by_item):
     batch = whole_batch(setup)
     with lone_team() as team:

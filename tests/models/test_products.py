@@ -40,6 +40,13 @@ def test_the_outputs_and_every_gradient_are_those_of_the_plain_product(function,
         torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4 * plain.abs().max().item())
 
 
+@pytest.mark.parametrize("rows", [512, 513])
+def test_the_transposed_product_is_the_plain_one(rows):
+    inputs = layer(rows)[0][0].detach()
+    left, right = inputs[:, 3:40], inputs[:, 10:43]
+    torch.testing.assert_close(products.transposed_product(left, right), left.T @ right, rtol=0, atol=1e-3)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_traced_product_takes_any_number_of_rows():
     with torch.no_grad():

@@ -125,7 +125,9 @@ def test_a_module_with_buffers_resumes_bit_for_bit(job, tmp_path):
     assert largest_difference(predictions(job, tmp_path / "run"), predictions(job, tmp_path / "unbroken")) == 0
 
 
-def test_bf16_gives_nearly_the_same_predictions(job, tmp_path):
+@pytest.mark.parametrize("model", [None, {"sharing": "gated", "tower_layers": [8]}])
+def test_bf16_gives_nearly_the_same_predictions(job, tmp_path, model):
+    job["model"] = model or job["model"]
     exact, halved = (predictions(job, tmp_path / each, f"train.precision={each}") for each in ("float32", "bf16"))
     assert 1e-5 < largest_difference(exact, halved) < 0.02
 
