@@ -25,7 +25,10 @@ AnyFeature = Annotated[Keys | Number | Vector | History | Leaves, Field(discrimi
 
 
 class Encoding(Stored):
-    """All that was fitted to the training data before the first step. Everything is sorted by name."""
+    """All that was fitted to the training data before the first step. Everything is sorted by name.
+
+    What is cached follows from `features` alone, so it still holds in a copy that has other tables.
+    """
 
     tables: dict[str, Table]
     features: list[AnyFeature]
@@ -34,7 +37,7 @@ class Encoding(Stored):
     negative_shares: dict[str, float]
     """The share of all rows on which each task is known not to have happened."""
 
-    @property
+    @cached_property
     def looked_up(self) -> list[Keys | Number | History | Leaves]:
         return [feature for feature in self.features if not isinstance(feature, Vector)]
 
@@ -42,7 +45,7 @@ class Encoding(Stored):
     def pooled(self) -> list[Keys | Number | Leaves]:
         return [feature for feature in self.looked_up if not isinstance(feature, History)]
 
-    @property
+    @cached_property
     def singles(self) -> list[str]:
         """The features that look up one id in a row at most."""
         return [
@@ -51,7 +54,7 @@ class Encoding(Stored):
             if isinstance(each, Number) or (isinstance(each, Keys) and not each.is_list)
         ]
 
-    @property
+    @cached_property
     def histories(self) -> list[History]:
         return [feature for feature in self.features if isinstance(feature, History)]
 
@@ -65,7 +68,7 @@ class Encoding(Stored):
         largest, size = next(iter((sizes := self.table_bytes).items()))
         return f'the tables take {sum(sizes.values()) / 2**30:,.1f} GiB ("{largest}" {size / 2**30:,.1f})'
 
-    @property
+    @cached_property
     def valued(self) -> dict[str, int]:
         """The features that also enter as plain numbers, with their widths."""
         return {

@@ -20,7 +20,7 @@ class Packer:
 
     def ids(self, batch: Batch) -> Tensor:
         if self._are_single and batch.singles is not None:
-            return to_device(batch.singles[self._places].ravel(), self._device).long()
+            return to_device(batch.singles[self._places].astype(np.int64).ravel(), self._device)
         return to_device(np.concatenate([batch.bags[name].ids for name in self.names], dtype=np.int64), self._device)
 
     def lengths(self, batch: Batch) -> Tensor:

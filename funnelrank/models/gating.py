@@ -4,67 +4,103 @@ There is little of it, so the cost is in passes over the input. Here the tasks s
 input is added up in place. Autograd's own takes twice as many.
 """
 
+import math
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funnelrank.models.products import product, transposed_product
 
-Runs = list[tuple[int, int]]
-"""Neighbouring blocks of one width: their number, and that width."""
+_Runs = list[tuple[int, int]]
+_LANES = 16  # a product is fastest when its outputs fill whole vector registers
 
 
-class Gating(torch.autograd.Function):
+class Layout(NamedTuple):
+    tasks: int
+    gates: int
+    features: int
+    runs: _Runs
+    """Neighbouring blocks of one width: their number, and that width."""
+    feature_of_block: Tensor | None
+    """None where the blocks are the features, in order."""
+
+    def by_task(self, scores: Tensor) -> tuple[Tensor, ...]:
+        """Views, each [batch, gates, features]."""
+        shape = (self.tasks, self.gates, self.features)
+        return scores[:, : math.prod(shape)].view(-1, *shape).unbind(1)
+
+    def by_run(self, flat: Tensor) -> list[Tensor]:
+        """Views, each [batch, blocks, width]."""
+        parts = flat.split([blocks * width for blocks, width in self.runs], 1) if len(self.runs) > 1 else [flat]
+        return [part.view(-1, *run) for part, run in zip(parts, self.runs, strict=True)]
+
+    def spread(self, weights: Tensor) -> Sequence[Tensor]:
+        """From [batch, features] to each run's [batch, blocks, 1]."""
+        by_block = weights if self.feature_of_block is None else weights.index_select(1, self.feature_of_block)
+        column = by_block.unsqueeze(2)
+        return column.split([blocks for blocks, _ in self.runs], 1) if len(self.runs) > 1 else [column]
+
+    def gathered(self, by_run: list[Tensor]) -> Tensor:
+        """The gradient of `spread`."""
+        by_block = _joined(by_run)
+        if self.feature_of_block is None:
+            return by_block
+        return by_block.new_zeros(len(by_block), self.features).index_add_(1, self.feature_of_block, by_block)
+
+
+def gate(
+    flat: Tensor, matrices: list[Tensor], biases: list[Tensor], layout: Layout
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """For each task: `flat` with each block times its feature's weight; and those weights, detached."""
+    spare = -layout.tasks * layout.gates * layout.features % _LANES
+    matrix, bias = (torch.cat([*each, each[0].new_zeros(spare, *each[0].shape[1:])]) for each in (matrices, biases))
+    outputs = _Gating.apply(flat, matrix, bias, layout)
+    return outputs[: layout.tasks], outputs[layout.tasks :]
+
+
+class _Gating(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, flat: Tensor, matrix: Tensor, bias: Tensor, feature_of_block: Tensor | None, runs: Runs
-    ) -> tuple[Tensor, ...]:
-        """The weights, as [tasks, batch, features]; then, for each task, `flat` with each block times its weight.
-
-        `matrix` is [gates, tasks, features, columns]. With no `feature_of_block`, the blocks are the features.
-        """
-        scores = product(flat, matrix.flatten(0, 2), bias.flatten()).to(flat.dtype)
-        opened = scores.sigmoid_().view(-1, *bias.shape)
-        summed = reduce(torch.add, opened.unbind(1)).transpose(0, 1)
-        mean = summed.mean(2, keepdim=True)
-        weights = (summed * _inverse(mean)).contiguous()
-        by_block = weights if feature_of_block is None else weights.index_select(2, feature_of_block)
-        ctx.save_for_backward(flat, matrix, opened, mean, weights, by_block, feature_of_block)
-        ctx.mark_non_differentiable(weights)
-        ctx.runs, blocks = runs, _split(flat, runs)
-        weighed = (
-            _joined([(run * weight).flatten(1) for run, weight in zip(blocks, _by_run(task, runs), strict=True)])
-            for task in by_block.unbind()
-        )
-        return weights, *weighed
+    def forward(ctx: Any, flat: Tensor, matrix: Tensor, bias: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+        opened = product(flat, matrix, bias).to(flat.dtype).sigmoid_()
+        sums = [reduce(torch.add, task.unbind(1)) for task in layout.by_task(opened)]
+        means = [each.mean(1, keepdim=True) for each in sums]
+        weights = [each / _floored(mean) for each, mean in zip(sums, means, strict=True)]
+        ctx.save_for_backward(flat, matrix, opened, *means, *weights)
+        ctx.mark_non_differentiable(*weights)
+        ctx.layout, runs = layout, layout.by_run(flat)
+        weighed = [
+            _joined([(run * weight).flatten(1) for run, weight in zip(runs, layout.spread(task), strict=True)])
+            for task in weights
+        ]
+        return *weighed, *weights
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        flat, matrix, opened, mean, weights, by_block, feature_of_block = ctx.saved_tensors
-        blocks, by_task = _split(flat, ctx.runs), [_split(each, ctx.runs) for each in gradients]
-        to_weights = torch.stack([_joined(list(map(_dots, task, blocks))) for task in by_task])
-        if feature_of_block is not None:
-            to_weights = torch.zeros_like(weights).index_add_(2, feature_of_block, to_weights)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        layout, (flat, matrix, opened, *rest) = ctx.layout, ctx.saved_tensors
+        means, weights = rest[: layout.tasks], rest[layout.tasks :]
+        runs, to_weighed = layout.by_run(flat), [layout.by_run(each) for each in gradients[: layout.tasks]]
 
-        through_mean = (to_weights * weights).mean(2, keepdim=True) * (mean >= torch.finfo(mean.dtype).eps)
-        to_summed = to_weights.sub_(through_mean).mul_(_inverse(mean)).transpose(0, 1)
-        to_scores = opened.addcmul(opened, opened, value=-1).mul_(to_summed.unsqueeze(1)).flatten(1)
+        # The sigmoids' slopes. The spare ones stay, and reach only the matrix's spare rows, which are zero.
+        to_scores = opened.addcmul(opened, opened, value=-1)
+        for slopes, mean, weight, task in zip(layout.by_task(to_scores), means, weights, to_weighed, strict=True):
+            to_weight = layout.gathered(list(map(_dots, task, runs)))
+            through_mean = (to_weight * weight).mean(1, keepdim=True) * ((floored := _floored(mean)) == mean)
+            slopes.mul_(to_weight.sub_(through_mean).div_(floored).unsqueeze(1))
 
         to_flat = None
         if ctx.needs_input_grad[0]:
-            to_flat = product(to_scores, matrix.flatten(0, 2).T, None)
-            for task, task_weights in zip(by_task, by_block.unbind(), strict=True):
-                runs = zip(_split(to_flat, ctx.runs), task, _by_run(task_weights, ctx.runs), strict=True)
-                for total, gradient, weight in runs:
-                    total.addcmul_(gradient, weight)
-        to_matrix = transposed_product(flat, to_scores).T.view(matrix.shape)
-        return to_flat, to_matrix, to_scores.sum(0).view(matrix.shape[:3]), None, None
+            totals = layout.by_run(to_flat := product(to_scores, matrix.T, None))
+            for weight, task in zip(weights, to_weighed, strict=True):
+                for total, gradient, by_block in zip(totals, task, layout.spread(weight), strict=True):
+                    total.addcmul_(gradient, by_block)
+        return to_flat, transposed_product(flat, to_scores).T, to_scores.sum(0), None
 
 
-def _inverse(mean: Tensor) -> Tensor:
-    return mean.clamp(min=torch.finfo(mean.dtype).eps).reciprocal()
+def _floored(mean: Tensor) -> Tensor:
+    return mean.clamp(min=torch.finfo(mean.dtype).eps)
 
 
 def _dots(one: Tensor, other: Tensor) -> Tensor:
@@ -72,16 +108,6 @@ def _dots(one: Tensor, other: Tensor) -> Tensor:
     if one.is_cpu and one.is_contiguous() and other.is_contiguous():
         return (one.flatten(0, 1).unsqueeze(1) @ other.flatten(0, 1).unsqueeze(2)).view(one.shape[:2])
     return (one * other).sum(2)
-
-
-def _split(flat: Tensor, runs: Runs) -> list[Tensor]:
-    """Each run as a view, [batch, blocks, width]."""
-    parts = flat.split([blocks * width for blocks, width in runs], 1)
-    return [part.view(-1, *run) for part, run in zip(parts, runs, strict=True)]
-
-
-def _by_run(weights: Tensor, runs: Runs) -> tuple[Tensor, ...]:
-    return tuple(weights.unsqueeze(2).split([blocks for blocks, _ in runs], 1))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

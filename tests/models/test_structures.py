@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit, softmax
 
 from funnelrank.models.gates import Gate
-from funnelrank.models.gating import Gating
+from funnelrank.models.gating import Layout, gate
 from funnelrank.models.inputs import Features
 from funnelrank.models.layers import initialise
 from tests.models.cases import DIM, TASKS, Case
@@ -72,10 +72,11 @@ def test_the_gradient_of_gated_is_the_numerical_one():
 @pytest.mark.parametrize("shut", [0, -41], ids=["open", "too shut to be scaled"])
 def test_so_are_the_gradients_of_its_gates(gates, feature_of_block, runs, shut):
     random = torch.Generator().manual_seed(0)
-    shapes = ((5, 12), (gates, 2, 3, 12), (gates, 2, 3))
+    shapes = ((5, 12), (2, gates * 3, 12), (2, gates * 3))
     flat, matrix, bias = (torch.randn(shape, generator=random, dtype=torch.float64) / 2 for shape in shapes)
     leaves = [each.requires_grad_() for each in (flat, matrix, bias + shut)]
-    assert torch.autograd.gradcheck(lambda *leaves: Gating.apply(*leaves, feature_of_block, runs)[1:], leaves)
+    layout = Layout(2, gates, 3, runs, feature_of_block)
+    assert torch.autograd.gradcheck(lambda flat, matrix, bias: gate(flat, [*matrix], [*bias], layout)[0], leaves)
 
 
 @pytest.mark.parametrize("kind", GATES)

@@ -5,13 +5,14 @@ the features, within the task, so that no task takes a feature away from another
 """
 
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funnelrank.models.blueprint import Blueprint, Structure
 from funnelrank.models.gates import Weighing
-from funnelrank.models.gating import Gating
+from funnelrank.models.gating import Layout, gate
 from funnelrank.models.inputs import Features
 from funnelrank.models.layers import Linear, Named
 
@@ -43,12 +44,10 @@ class Gated(Structure):
     def forward(self, features: Features) -> dict[str, Tensor]:
         weighed: dict[str, Tensor] = {}
         for alike in self.by_access():
-            gates = [self._gates[task] for task in alike]
-            matrix = torch.stack([each.score.weight.view(*self._shape, -1) for each in gates], 1)
-            bias = torch.stack([each.score.get_parameter("bias").view(self._shape) for each in gates], 1)
+            scores: list[Any] = [self._gates[task].score for task in alike]
+            layout = Layout(len(alike), *self._shape, self._runs, self.feature_of_block)
             flat = self.read(alike[0], features.flat)
-            weights, *outputs = Gating.apply(flat, matrix, bias, self.feature_of_block, self._runs)
-            for gate, each in zip(gates, weights.unbind(), strict=True):
-                gate.last = each
-            weighed |= zip(alike, outputs, strict=True)
+            outputs, weights = gate(flat, [each.weight for each in scores], [each.bias for each in scores], layout)
+            for task, output, last in zip(alike, outputs, weights, strict=True):
+                weighed[task], self._gates[task].last = output, last
         return weighed
