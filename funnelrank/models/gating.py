@@ -57,24 +57,34 @@ def gate(
     """For each task: `flat` with each block times its feature's weight; and those weights, detached."""
     spare = -layout.tasks * layout.gates * layout.features % _LANES
     matrix, bias = (torch.cat([*each, each[0].new_zeros(spare, *each[0].shape[1:])]) for each in (matrices, biases))
+    if torch.jit.is_tracing() or not torch.is_grad_enabled():  # a trace would mix up a Function's outputs
+        return _forward(flat, matrix, bias, layout)[:2]
     outputs = _Gating.apply(flat, matrix, bias, layout)
     return outputs[: layout.tasks], outputs[layout.tasks :]
+
+
+def _forward(
+    flat: Tensor, matrix: Tensor, bias: Tensor, layout: Layout
+) -> tuple[list[Tensor], list[Tensor], list[Tensor], Tensor]:
+    opened = product(flat, matrix, bias).to(flat.dtype).sigmoid_()
+    sums = [reduce(torch.add, task.unbind(1)) for task in layout.by_task(opened)]
+    means = [each.mean(1, keepdim=True) for each in sums]
+    weights = [each / _floored(mean) for each, mean in zip(sums, means, strict=True)]
+    runs = layout.by_run(flat)
+    weighed = [
+        _joined([(run * weight).flatten(1) for run, weight in zip(runs, layout.spread(task), strict=True)])
+        for task in weights
+    ]
+    return weighed, weights, means, opened
 
 
 class _Gating(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flat: Tensor, matrix: Tensor, bias: Tensor, layout: Layout) -> tuple[Tensor, ...]:
-        opened = product(flat, matrix, bias).to(flat.dtype).sigmoid_()
-        sums = [reduce(torch.add, task.unbind(1)) for task in layout.by_task(opened)]
-        means = [each.mean(1, keepdim=True) for each in sums]
-        weights = [each / _floored(mean) for each, mean in zip(sums, means, strict=True)]
+        weighed, weights, means, opened = _forward(flat, matrix, bias, layout)
+        ctx.layout = layout
         ctx.save_for_backward(flat, matrix, opened, *means, *weights)
         ctx.mark_non_differentiable(*weights)
-        ctx.layout, runs = layout, layout.by_run(flat)
-        weighed = [
-            _joined([(run * weight).flatten(1) for run, weight in zip(runs, layout.spread(task), strict=True)])
-            for task in weights
-        ]
         return *weighed, *weights
 
     @staticmethod
