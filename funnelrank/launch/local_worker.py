@@ -26,11 +26,14 @@ def _main(folder: Path, workers: int, launcher: int, rank: int) -> None:
     import torch.distributed as dist
 
     from funnelrank.launch.process import choose_device, joined
+    from funnelrank.launch.scheduling import take_own_cores
 
     settings, work, level = pickle.loads((folder / "work").read_bytes())
     log_to_stderr(level)
     store = dist.FileStore(str(folder / "store"), workers)
-    with joined(choose_device(settings, rank, workers), store=store, rank=rank, world_size=workers) as team:
+    if (device := choose_device(settings, rank, workers)).type == "cpu":  # a GPU has cores that are nearer to it
+        take_own_cores(rank, workers, int(os.environ["OMP_NUM_THREADS"]))
+    with joined(device, store=store, rank=rank, world_size=workers) as team:
         try:
             outcome = (work(team),)
         except Error as error:
