@@ -19,6 +19,7 @@ _CHUNK_CELLS = 2**21
 # A small piece takes less memory than an open reader's pages and dictionaries, so it is read at once.
 _FEW_ROWS, _FEW_CELLS = 2**16, 2**20
 _BUFFER_BYTES = 2**18
+_TEXT = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 Transform = Callable[[pa.RecordBatch], pa.RecordBatch]
 
 
@@ -31,6 +32,7 @@ class _Layout:
     lists: dict[int, str]
     """The wanted columns that hold lists, by their place in the footer."""
     constants: dict[str, pa.Scalar]
+    has_text: bool
 
 
 class Reader:
@@ -47,14 +49,17 @@ class Reader:
         self._locate = copy(self._select)
 
     def read(self, pieces: Sequence[Piece], rows_held: int = 0) -> Iterator[pa.RecordBatch]:
-        """Larger chunks are faster, so a caller that holds `rows_held` at once anyway gets chunks up to that size."""
+        """Larger chunks are faster, so a caller that holds `rows_held` encoded rows anyway gets chunks up to that size.
+
+        Not where there is text, which can be of any size before it is encoded.
+        """
         for piece in pieces:
             location = self.manifest.files[piece.file].location
             with blaming(location):
                 with parquet_errors(location, f"row group {piece.group}"):
                     cells = self._cells_in_a_row(layout := self._layout(piece.file), piece.group)
-                most = max(min(max(_CHUNK_ROWS, rows_held), _CHUNK_CELLS // cells), 1)
-                # Even chunks end where the piece does, so that no row past it is decoded.
+                most = max(min(max(_CHUNK_ROWS, 0 if layout.has_text else rows_held), _CHUNK_CELLS // cells), 1)
+                # Even chunks end about where the piece does, so that few rows past it are decoded.
                 decoded = self._decode(piece, layout, ceil(piece.stop / ceil(piece.stop / most)))
                 chunks = map(self._transform, map(self._select, decoded))
                 yield from list(chunks) if piece.rows <= min(_FEW_ROWS, _FEW_CELLS // cells) else chunks
@@ -105,16 +110,18 @@ class Reader:
         keys = keys_from_path(file, schema)
         found = self._locate.find(pa.schema([*schema, *(pa.field(key, types[key]) for key in keys)]))
         stored = {column.stored_as for column in found.values() if column}
-        lists = {
-            place: name
+        leaves = [
+            (place, leaf, name)
             for place, leaf in enumerate(footer.schema)
-            if leaf.max_repetition_level
+            if leaf.max_repetition_level or leaf.physical_type in _TEXT
             for name in stored
             if f"{leaf.path}.".startswith(f"{name}.")
-        }
+        ]
+        lists = {place: name for place, leaf, name in leaves if leaf.max_repetition_level}
+        has_text = any(leaf.physical_type in _TEXT for _, leaf, _ in leaves)
         constants = {
             key: pa.scalar(None if value is None else self.manifest.typed(key, value), types[key])
             for key, value in file.partition.items()
             if key in keys and key in stored
         }
-        return _Layout(footer, sorted(stored - constants.keys()), lists, constants)
+        return _Layout(footer, sorted(stored - constants.keys()), lists, constants, has_text)

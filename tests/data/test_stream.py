@@ -116,6 +116,20 @@ def test_the_stream_holds_a_few_windows_however_many_rows_there_are(tmp_path):
     assert max(pa.total_allocated_bytes() - before for _ in rows) < 4_000_000  # of 16 MB
 
 
+def test_text_is_decoded_in_small_chunks_however_large_the_window(tmp_path):
+    url = pa.DictionaryArray.from_arrays(np.zeros(200_000, np.int32), ["x" * 500])
+    write({"url": url}, tmp_path / "a.parquet", store_schema=False)
+    manifest, decoded = scan([Source(path=[str(tmp_path)])], "data"), []
+
+    def encode(rows):
+        decoded.append(rows.nbytes)
+        return pa.record_batch({"id": np.zeros(len(rows), np.int32)})
+
+    schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=4096, lanes=1, window=200_000))
+    next(training_rows(Reader(manifest, ["url"], encode), schedule, range(1), 0, 1))
+    assert max(decoded) < 10_000_000 < 100_000_000 <= sum(decoded)
+
+
 def test_the_order_of_rows_is_the_one_that_stored_runs_go_on_in(tmp_path):
     manifest = numbered(tmp_path, [(2, 20, 6)])
     order = Order(kind="shuffled", seed=0, span=8, lanes=2, window=5)

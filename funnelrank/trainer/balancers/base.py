@@ -11,7 +11,7 @@ TINY = 1e-12
 
 
 class Signals(NamedTuple):
-    """What a step shows, the same on every worker."""
+    """What a step shows, the same on every worker, but for the losses where `needs_losses` is off."""
 
     losses: Tensor  # [tasks], unweighted
     active: Tensor  # [tasks], 1 for a task that takes part in this step and 0 for the rest
@@ -28,7 +28,7 @@ class Balancer:
     initial: ClassVar[dict[str, float]] = {}
     needs_gram: ClassVar[bool] = False
     needs_losses: ClassVar[bool] = True
-    """If not, it is shown one worker's part of them, and the workers do not wait for each other before backward."""
+    """If off, `Signals` has only this worker's part of the losses, and no worker waits for another before backward."""
 
     def __init__(self, settings: Balance) -> None:
         self.settings = settings
