@@ -87,7 +87,7 @@ def main(arguments: list[str] | None = None) -> None:
             "ten times the rows": wide(Path(folder, "rows.parquet"), 10 * steps, tables),
             "ten times the table rows": wide(Path(folder, "tables.parquet"), steps, [10 * each for each in tables]),
         }
-        figures = {"workers": workers(job, rounds), "estimate": estimate(job), "growth": growth(sizes, rounds)}
+        figures = {"workers": workers(job, rounds), "estimate": estimate(job), "growth": growth(sizes, min(rounds, 3))}
     record("scaling", figures, options.out)
 
 

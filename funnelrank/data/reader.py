@@ -1,5 +1,6 @@
 """Decodes pieces of row groups, a bounded chunk at a time."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -62,7 +63,12 @@ class Reader:
                 # Even chunks end about where the piece does, so that few rows past it are decoded.
                 decoded = self._decode(piece, layout, ceil(piece.stop / ceil(piece.stop / most)))
                 chunks = map(self._transform, map(self._select, decoded))
-                yield from list(chunks) if piece.rows <= min(_FEW_ROWS, _FEW_CELLS // cells) else chunks
+                if piece.rows > min(_FEW_ROWS, _FEW_CELLS // cells):
+                    yield from chunks
+                    continue
+                waiting = deque(chunks)
+                while waiting:  # a list would hold on to the chunks that have been used
+                    yield waiting.popleft()
 
     def _decode(self, piece: Piece, layout: _Layout, chunk_rows: int) -> Iterator[pa.RecordBatch]:
         location = self.manifest.files[piece.file].location
