@@ -7,39 +7,64 @@ import pyarrow as pa
 import xxhash
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 # Python gives the memory of many small objects back to the system, and would pay to have it again.
 _OBJECTS_AT_ONCE = 4096
+_KEYS_IN_CACHE = 2**15
 
 
 def splitmix64(state: np.ndarray) -> np.ndarray:
     """The first output of the splitmix64 generator, for each uint64 state."""
-    return _mix(state + _GOLDEN)
+    return _mix(state.copy(), np.empty_like(state))
 
 
-def _mix(mixed: np.ndarray) -> np.ndarray:
+def _mix(state: np.ndarray, spare: np.ndarray) -> np.ndarray:
     """In place."""
-    mixed ^= (shifted := mixed >> np.uint64(30))
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    mixed ^= np.right_shift(mixed, np.uint64(27), out=shifted)
-    mixed *= np.uint64(0x94D049BB133111EB)
-    mixed ^= np.right_shift(mixed, np.uint64(31), out=shifted)
-    return mixed
+    state += _GOLDEN
+    state ^= np.right_shift(state, 30, spare)
+    state *= _FIRST
+    state ^= np.right_shift(state, 27, spare)
+    state *= _SECOND
+    state ^= np.right_shift(state, 31, spare)
+    return state
 
 
 def hash_keys(keys: pa.Array, table: str) -> np.ndarray:
     """A uint64 for each key (int64, or bytes). What a null hashes to means nothing."""
-    salt = xxhash.xxh3_64_intdigest(table.encode())
-    is_integer = pa.types.is_integer(keys.type)
-    keys = keys.fill_null(0 if is_integer else b"") if keys.null_count else keys
-    if is_integer:
-        state = keys.to_numpy().view(np.uint64) ^ np.uint64(salt)
-        return _mix(np.add(state, _GOLDEN, out=state))
+    if pa.types.is_integer(keys.type):
+        return splitmix64(_bits(keys) ^ _salt(table))
     # Each distinct key is hashed once, in a loop that never leaves C.
-    encoded = keys.dictionary_encode()
-    distinct = encoded.dictionary
+    encoded = (keys.fill_null(b"") if keys.null_count else keys).dictionary_encode()
+    distinct, salt = encoded.dictionary, int(_salt(table))
     hashes = np.empty(len(distinct), np.uint64)
     for start in range(0, len(distinct), _OBJECTS_AT_ONCE):
         texts = distinct.slice(start, _OBJECTS_AT_ONCE).to_numpy(zero_copy_only=False).tolist()
         digests = b"".join(map(xxhash.xxh3_64_digest, texts, repeat(salt)))
         hashes[start : start + len(texts)] = np.frombuffer(digests, ">u8")
     return np.asarray(hashes.take(encoded.indices.to_numpy()))
+
+
+def hash_to_rows(keys: pa.Array, table: str, rows: int) -> np.ndarray:
+    """`hash_keys` modulo `rows`, as int32."""
+    if not pa.types.is_integer(keys.type):
+        return (hash_keys(keys, table) % np.uint64(rows)).astype(np.int32)
+    # Integers take many passes. They are quickest in two arrays that stay in the cache, aligned as Arrow's are.
+    bits, salt, found = _bits(keys), _salt(table), np.empty(len(keys), np.int32)
+    scratch = np.frombuffer(pa.allocate_buffer(16 * min(len(bits), _KEYS_IN_CACHE)), np.uint64).reshape(2, -1)
+    for start in range(0, len(bits), _KEYS_IN_CACHE):
+        some = bits[start : start + _KEYS_IN_CACHE]
+        hashes, spare = scratch[:, : len(some)]
+        _mix(np.bitwise_xor(some, salt, hashes), spare)
+        # NumPy divides by a constant several times faster than it takes the remainder.
+        hashes -= np.multiply(np.floor_divide(hashes, rows, spare), rows, spare)
+        found[start : start + len(some)] = hashes
+    return found
+
+
+def _salt(table: str) -> np.uint64:
+    return np.uint64(xxhash.xxh3_64_intdigest(table.encode()))
+
+
+def _bits(keys: pa.Array) -> np.ndarray:
+    bits: np.ndarray = (keys.fill_null(0) if keys.null_count else keys).to_numpy().view(np.uint64)
+    return bits

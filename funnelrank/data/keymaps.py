@@ -10,12 +10,11 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict, Field
 
 from funnelrank.data.columns import KeyKind, as_keys, is_null
-from funnelrank.data.hashing import hash_keys
+from funnelrank.data.hashing import hash_to_rows
 
 MISSING = -1
 UNKNOWN = 0
 _FEW_KEYS = 512
-_KEYS_IN_CACHE = 2**15
 
 
 class Stored(BaseModel):
@@ -34,6 +33,9 @@ class _KeyedTable(_Table):
     keys: KeyKind
 
     def rows_of(self, name: str, column: pa.Array) -> np.ndarray:
+        if self.keys == "text" and pa.types.is_dictionary(column.type) and len(column.dictionary) < len(column):
+            rows = np.append(self.rows_of(name, column.dictionary), np.int32(MISSING))
+            return rows.take(column.indices.cast(pa.int32()).fill_null(-1).to_numpy())
         # FBGEMM folds an id that is out of range on to a real row, so the range is guaranteed here.
         return self._rows(as_keys(name, column, self.keys))
 
@@ -51,17 +53,7 @@ class Hashed(_KeyedTable):
     kind: Literal["hashed"] = "hashed"
 
     def _find(self, keys: pa.Array) -> np.ndarray:
-        found = np.empty(len(keys), np.uint32)
-        # Integers take many passes, which are quick while they fit the cache. Text gains more from its repeats.
-        step = _KEYS_IN_CACHE if self.keys == "integers" else max(len(keys), 1)
-        for start in range(0, len(keys), step):
-            hashes, low = hash_keys(keys.slice(start, step), self.name), found[start : start + step]
-            # The remainder. NumPy divides by a constant several times faster than it takes one, and 32 bits hold it.
-            low[:] = hashes
-            quotients = np.floor_divide(hashes, np.uint64(self.rows), out=hashes).astype(np.uint32)
-            quotients *= np.uint32(self.rows)
-            low -= quotients
-        return found.view(np.int32)
+        return hash_to_rows(keys, self.name, self.rows)
 
 
 class Vocabulary(_KeyedTable):

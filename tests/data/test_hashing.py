@@ -66,6 +66,13 @@ def test_every_bit_of_an_id_counts_even_beside_a_null(kind, top):
     assert len(set(rows)) == 65
 
 
+@pytest.mark.parametrize("count", [0, 70_001])
+def test_a_column_of_any_length_is_hashed_to_its_end(count):
+    ids = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, count).tolist()
+    rows = INTEGERS.rows_of("id", pa.array(ids, pa.int64()))
+    assert rows.tolist() == [by_hand("t", each) % INTEGERS.rows for each in ids]
+
+
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.string_view(), pa.binary()])
 def test_equal_text_hashes_alike_in_any_type(kind):
     table = Hashed(name="t", rows=1000, dim=4, keys="text")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from funnelrank.data.batch import collate
 from funnelrank.data.block import Block
 from funnelrank.data.encoding import Encoder
-from funnelrank.data.manifest import scan
+from funnelrank.data.manifest import cut, scan
 from funnelrank.data.prefetch import read_ahead
 from funnelrank.data.reader import Reader
 from funnelrank.data.schedule import Order, Schedule, default_lanes
@@ -116,18 +116,44 @@ def test_the_stream_holds_a_few_windows_however_many_rows_there_are(tmp_path):
     assert max(pa.total_allocated_bytes() - before for _ in rows) < 4_000_000  # of 16 MB
 
 
-def test_text_is_decoded_in_small_chunks_however_large_the_window(tmp_path):
-    url = pa.DictionaryArray.from_arrays(np.zeros(200_000, np.int32), ["x" * 500])
-    write({"url": url}, tmp_path / "a.parquet", store_schema=False)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dictionary": False}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}],
+    ids=["dictionary", "plain", "deltas"],
+)
+def test_little_text_is_decoded_at_once_however_large_the_window(tmp_path, options):
+    url = pa.DictionaryArray.from_arrays(np.zeros(200_000, np.int32), ["x" * 500]).cast(pa.string())
+    write({"url": url}, tmp_path / "a.parquet", **options)
     manifest, decoded = scan([Source(path=[str(tmp_path)])], "data"), []
 
     def encode(rows):
-        decoded.append(rows.nbytes)
+        decoded.append((len(rows), rows.nbytes))
         return pa.record_batch({"id": np.zeros(len(rows), np.int32)})
 
     schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=4096, lanes=1, window=200_000))
     next(training_rows(Reader(manifest, ["url"], encode), schedule, range(1), 0, 1))
-    assert max(decoded) < 10_000_000 < 100_000_000 <= sum(decoded)
+    rows, sizes = zip(*decoded, strict=True)
+    assert sum(rows) == 200_000
+    assert max(sizes) < 10_000_000  # of 100 MB
+    assert (len(rows) == 1) == (not options)
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary(), pa.string_view()], ids=str)
+@pytest.mark.parametrize("dictionary_bytes", [2**10, 2**20], ids=["overflowing", "whole"])
+def test_a_row_group_read_whole_is_encoded_as_one_read_in_chunks(tmp_path, kind, dictionary_bytes):
+    numbers = np.random.default_rng(0).zipf(1.2, 40_000)
+    text = pa.array([None if at % 7 == 0 else f"é{each}" for at, each in enumerate(numbers)], kind)
+    log = {"User": text, "city": text, "empty": pa.nulls(len(text), kind), "tags": numbers.reshape(-1, 1).tolist()}
+    log |= {"action": pa.array(np.where(numbers == 1, "click", "view").tolist(), kind)}
+    write(log, tmp_path / "train" / "day=3" / "a.parquet", dictionary_pagesize_limit=dictionary_bytes)
+    features = {"user": "id", "city": "category", "empty": "id", "tags": "id", "day": "category"}
+    tasks = {"click": {"label": {"column": "action", "equals": "click"}}}
+    setup = set_up(small_job(tmp_path, features=features, tasks=tasks))
+    reader = Encoder(setup.encoding, setup.job.graph).reader(setup.train)
+    pieces = cut(setup.train.pieces(), 5, len(text))
+    whole, chunked = list(reader.read(pieces, rows_held=len(text))), list(reader.read(pieces))
+    assert (len(whole), len(chunked)) == (3 if kind == pa.string_view() else 1, 3)
+    assert pa.Table.from_batches(whole).equals(pa.Table.from_batches(chunked))
 
 
 def test_the_order_of_rows_is_the_one_that_stored_runs_go_on_in(tmp_path):
