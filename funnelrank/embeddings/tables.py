@@ -11,8 +11,6 @@ from torchrec.distributed.types import ShardingEnv
 
 from funnelrank.data.batch import Batch
 from funnelrank.data.encoding import Encoding
-from funnelrank.data.features import Keys
-from funnelrank.data.leaves import Leaves
 from funnelrank.embeddings.collections import BAGS, Collections
 from funnelrank.embeddings.lookup import Lookup, as_items, as_means, as_one_item, sum_of
 from funnelrank.embeddings.planning import sharders
@@ -44,11 +42,8 @@ class Tables:
         )
         self._table_names = {key: name for name, key in self._collections.table_keys.items()}
         self._pooled_keys = [self._collections.feature_keys[each.name] for each in encoding.pooled]
-        self._lists = {
-            self._collections.feature_keys[each.name]: each.name
-            for each in encoding.pooled
-            if isinstance(each, Leaves) or (isinstance(each, Keys) and each.is_list)
-        }
+        lists = sorted({each.name for each in encoding.pooled} - set(encoding.singles))
+        self._lists = {self._collections.feature_keys[name]: name for name in lists}
         self._history_names = [each.name for each in encoding.histories]
         self.pooled_histories = set(self._history_names) & set(self._collections.features.get(BAGS, ()))
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -75,13 +75,18 @@ def _leave() -> None:
 
 @contextmanager
 def _team(device: torch.device) -> Iterator[Team]:
-    keep_freed_memory()
     stop = threading.Event()
     with on_stop_signal(stop.set):
-        load(TRAINER)
-        team = Team(device, stop)
-        quieten_gloo()
-        yield team
+        yield become_worker(device, stop)
+
+
+def become_worker(device: torch.device, stop: threading.Event) -> Team:
+    """Readies a process that has joined the default group, whichever launcher started it."""
+    keep_freed_memory()
+    load(TRAINER)
+    team = Team(device, stop)
+    quieten_gloo()
+    return team
 
 
 @contextmanager

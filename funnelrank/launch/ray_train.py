@@ -15,12 +15,8 @@ from funnelrank.console import log_to_stderr
 from funnelrank.errors import Error, UserError
 from funnelrank.job.training import Launch
 from funnelrank.launch import Work
-from funnelrank.launch.allocator import keep_freed_memory
-from funnelrank.launch.imports import TRAINER, load
-from funnelrank.launch.process import on_stop_signal
+from funnelrank.launch.process import become_worker, on_stop_signal
 from funnelrank.launch.ray_stop import POLL_SECONDS, stop_flag
-from funnelrank.launch.scheduling import quieten_gloo
-from funnelrank.trainer.team import Team
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -87,13 +83,10 @@ def _worker(config: dict[str, Any]) -> Any:
     """An `Error` is returned, not raised: Ray would retry it."""
     log_to_stderr(config["level"])
     logging.getLogger().setLevel(logging.WARNING)  # Ray lowers it, and TorchRec then prints pages
-    keep_freed_memory()
-    load(TRAINER)
     device = get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    team, done = Team(device, threading.Event()), threading.Event()
-    quieten_gloo()
+    team, done = become_worker(device, threading.Event()), threading.Event()
 
     def watch() -> None:
         while not done.wait(POLL_SECONDS):
