@@ -16,8 +16,8 @@ from funnelrank.errors import UserError
 from funnelrank.job.training import Launch
 from funnelrank.launch import Work
 from funnelrank.launch.allocator import keep_freed_memory
+from funnelrank.launch.gloo import let_gloo_finish, quieten_gloo
 from funnelrank.launch.imports import TRAINER, load
-from funnelrank.launch.scheduling import quieten_gloo
 from funnelrank.trainer.team import Team
 
 T = TypeVar("T")
@@ -69,6 +69,7 @@ def _join(device: torch.device, **group: Any) -> None:
 
 
 def _leave() -> None:
+    let_gloo_finish()
     if dist.is_initialized():
         dist.destroy_process_group()
 
