@@ -14,7 +14,7 @@ from funnelrank.data.keymaps import MISSING
 _LISTS = (pa.LargeListArray, pa.FixedSizeListArray)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bags:
     """One feature's row numbers: `lengths[0]` of them for the first row, and so on."""
 
@@ -69,14 +69,11 @@ def collate(runs: list[pa.RecordBatch] | list[Block], encoder: Encoder) -> Batch
 def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, encoder: Encoder) -> Batch:
     encoding, rows = encoder.encoding, len(source)
 
-    def by_task(part: str) -> np.ndarray:
-        labels = np.empty((rows, len(tasks)), np.float32)
-        for at, task in enumerate(tasks):
-            labels[:, at] = _flat(columns[f"{part}/{task}"])
-        return labels
+    def side_by_side(part: str, widths: dict[str, int]) -> np.ndarray:
+        blocks = [_flat(columns[f"{part}/{name}"]).reshape(rows, width) for name, width in widths.items()]
+        return np.concatenate(blocks, axis=1, dtype=np.float32) if blocks else np.zeros((rows, 0), np.float32)
 
-    tasks = encoder.graph.names if encoder.graph else ()
-    values = [_flat(columns[f"values/{name}"]).reshape(rows, width) for name, width in encoding.valued.items()]
+    tasks = dict.fromkeys(encoder.graph.names if encoder.graph else (), 1)
     names = encoding.singles
     singles = _stacked(columns, [f"ids/{name}" for name in names], rows)
     is_full, every_row = singles.min(initial=0) != MISSING, np.ones(rows, bool)
@@ -86,10 +83,10 @@ def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, 
         bags={each.name: bags.get(each.name) or _listed(columns[f"ids/{each.name}"]) for each in encoding.looked_up},
         singles=singles if is_full else None,
         gaps={each.name: _flat(columns[f"gaps/{each.name}"]) for each in encoding.histories if each.timestamps},
-        values=np.concatenate(values, axis=1, dtype=np.float32) if values else np.zeros((rows, 0), np.float32),
-        own=by_task("own"),
-        joint=by_task("joint"),
-        orphan=by_task("orphan"),
+        values=side_by_side("values", encoding.valued),
+        own=side_by_side("own", tasks),
+        joint=side_by_side("joint", tasks),
+        orphan=side_by_side("orphan", tasks),
         weight=np.array(columns["weight"]),
     )
 
