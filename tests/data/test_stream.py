@@ -117,11 +117,16 @@ def test_the_stream_holds_a_few_windows_however_many_rows_there_are(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"use_dictionary": False}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}],
-    ids=["dictionary", "plain", "deltas"],
+    ("options", "window", "is_whole"),
+    [
+        ({}, 200_000, True),
+        ({}, 199_999, False),
+        ({"use_dictionary": False}, 200_000, False),
+        ({"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}, 200_000, False),
+    ],
+    ids=["dictionary", "dictionary past the window", "plain", "deltas"],
 )
-def test_little_text_is_decoded_at_once_however_large_the_window(tmp_path, options):
+def test_little_text_is_decoded_at_once_however_large_the_window(tmp_path, options, window, is_whole):
     url = pa.DictionaryArray.from_arrays(np.zeros(200_000, np.int32), ["x" * 500]).cast(pa.string())
     write({"url": url}, tmp_path / "a.parquet", **options)
     manifest, decoded = scan([Source(path=[str(tmp_path)])], "data"), []
@@ -130,12 +135,13 @@ def test_little_text_is_decoded_at_once_however_large_the_window(tmp_path, optio
         decoded.append((len(rows), rows.nbytes))
         return pa.record_batch({"id": np.zeros(len(rows), np.int32)})
 
-    schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=4096, lanes=1, window=200_000))
+    schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=4096, lanes=1, window=window))
     next(training_rows(Reader(manifest, ["url"], encode), schedule, range(1), 0, 1))
     rows, sizes = zip(*decoded, strict=True)
     assert sum(rows) == 200_000
-    assert max(sizes) < 10_000_000  # of 100 MB
-    assert (len(rows) == 1) == (not options)
+    assert max(sizes) < 10_000_000
+    assert (len(rows) == 1) == is_whole
+    assert is_whole or sum(sizes) >= 100_000_000
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary(), pa.string_view()], ids=str)
