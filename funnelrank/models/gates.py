@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -54,5 +55,8 @@ def mix(gates: Mapping[str, Gate], selector: Tensor | Factored, experts: Sequenc
     stacked = torch.stack(list(experts), 1)  # [batch, experts, width]
     matrix, bias = (torch.cat([getattr(gate.score, key) for gate in gates.values()]) for key in ("weight", "bias"))
     scores = linear(selector, matrix, bias).chunk(len(gates), 1)
-    weights = torch.stack([gate.weigh(each, stacked) for gate, each in zip(gates.values(), scores, strict=True)], 1)
-    return dict(zip(gates, (weights @ stacked).unbind(1), strict=True))
+    weights = [gate.weigh(each, stacked) for gate, each in zip(gates.values(), scores, strict=True)]
+    if torch.compiler.is_compiling():  # it joins these sums to the experts' activations, which a product it cannot
+        mixed = [reduce(torch.add, map(torch.mul, each.split(1, 1), experts)) for each in weights]
+        return dict(zip(gates, mixed, strict=True))
+    return dict(zip(gates, (torch.stack(weights, 1) @ stacked).unbind(1), strict=True))

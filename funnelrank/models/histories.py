@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from funnelrank.data.features import GAP_BUCKETS
 from funnelrank.job.features import Feature
+from funnelrank.models.activations import ACTIVATIONS
 from funnelrank.models.inputs import Items
-from funnelrank.models.layers import ACTIVATIONS, Linear, SmallTable
+from funnelrank.models.layers import Linear, SmallTable
 
 _HEADS = 2
 

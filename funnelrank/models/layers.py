@@ -8,13 +8,13 @@ from urllib.parse import quote
 import torch
 from torch import Tensor, nn
 
+from funnelrank.models.activations import ACTIVATIONS
 from funnelrank.models.products import product
 from funnelrank.models.repeats import Factored
 from funnelrank.seeds import derive_seed
 
 Blocks = Mapping[str, int]
 """An input's columns: the width of each named run of them, in order."""
-ACTIVATIONS = {"silu": nn.SiLU, "gelu": nn.GELU, "relu": nn.ReLU}
 
 
 class Seeded(nn.Module):

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,6 +26,10 @@ log = logging.getLogger(__name__)
 # parameters times rows. On a GPU, what is saved is the launching of kernels, which is much the same for any step.
 _ARITHMETIC_THAT_REPAYS = 1e13
 _GPU_STEPS_THAT_REPAY = 50_000
+_COMPILER_OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # or it draws other noise for dropout and SNR than an eager run does
+    "cpp.enable_floating_point_contract_flag": "fast",  # a multiplication and an addition as one instruction
+}
 
 
 class _Passes(nn.Module):
@@ -92,8 +97,7 @@ class Learner:
 
         if team.is_leader:
             log.info("Compiling the dense model. The first time, this can take minutes.")
-        # Left to itself, the compiler draws other noise for dropout and SNR than an eager run does.
-        self._passes.compiled = torch.compile(self.ranker.forward, dynamic=True, options={"fallback_random": True})
+        self._passes.compiled = torch.compile(self.ranker.forward, dynamic=True, options=_COMPILER_OPTIONS)
         try:
             team.alone(first_call)
         except Error as error:

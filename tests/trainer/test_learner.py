@@ -111,8 +111,8 @@ def test_a_failing_compiler_is_an_error_only_where_compiling_was_asked_for(job, 
         raise NotImplementedError("a pass of the compiler")
 
     job["features"], job["model"] = {"user": job["features"]["user"]}, {"sharing": "embedding", "tower_layers": []}
-    monkeypatch.setattr("torch._inductor.config.post_grad_custom_pre_pass", fail)
-    with pytest.raises(UserError, match=r"train\.compile: compiling failed .* train\.compile=false"):
+    monkeypatch.setitem(learner._COMPILER_OPTIONS, "post_grad_custom_pre_pass", fail)
+    with pytest.raises(UserError, match=r"train\.compile: compiling failed .*a pass of.* train\.compile=false"):
         funnelrank.train(job, ["train.compile=true"])
     monkeypatch.setattr(learner, "_ARITHMETIC_THAT_REPAYS", 1)
     assert funnelrank.train(job)["steps"] == 22
