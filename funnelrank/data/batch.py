@@ -1,6 +1,7 @@
 """Encoded rows as the flat arrays that the tables and the model take."""
 
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from funnelrank.data.keymaps import MISSING
 _LISTS = (pa.LargeListArray, pa.FixedSizeListArray)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Bags:
     """One feature's row numbers: `lengths[0]` of them for the first row, and so on."""
 
@@ -23,7 +24,7 @@ class Bags:
     """Booleans, for a feature that is not a list."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
     source: pa.RecordBatch
     """The encoded rows, with no padding. From the training stream, only the columns that a `Block` keeps in Arrow."""
@@ -68,26 +69,27 @@ def collate(runs: list[pa.RecordBatch] | list[Block], encoder: Encoder) -> Batch
 
 def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, encoder: Encoder) -> Batch:
     encoding, rows = encoder.encoding, len(source)
-
-    def side_by_side(part: str, widths: dict[str, int]) -> np.ndarray:
-        blocks = [_flat(columns[f"{part}/{name}"]).reshape(rows, width) for name, width in widths.items()]
-        return np.concatenate(blocks, axis=1, dtype=np.float32) if blocks else np.zeros((rows, 0), np.float32)
-
-    tasks = dict.fromkeys(encoder.graph.names if encoder.graph else (), 1)
-    names = encoding.singles
-    singles = _stacked(columns, [f"ids/{name}" for name in names], rows)
-    is_full, every_row = singles.min(initial=0) != MISSING, np.ones(rows, bool)
-    bags = {name: Bags(ids, every_row) if is_full else _present(ids) for name, ids in zip(names, singles, strict=True)}
+    singles = _stacked(columns, encoder.single_columns, rows, np.int32)
+    is_full = singles.min(initial=0) != MISSING
+    single_bags = map(Bags, singles, repeat(np.ones(rows, bool))) if is_full else map(_present, singles)
+    bags = dict(zip(encoding.singles, single_bags, strict=True))
+    for name in encoding.lists:
+        bags[name] = _listed(columns[f"ids/{name}"])
+    values = [_flat(columns[f"values/{name}"]).reshape(rows, width) for name, width in encoding.valued.items()]
+    own = _stacked(columns, encoder.own_columns, rows, np.float32).T
+    joint, orphan = own.copy("F"), np.zeros(own.shape, np.float32, "F")
+    for at, task in encoder.children.items():
+        joint[:, at], orphan[:, at] = _flat(columns[f"joint/{task}"]), _flat(columns[f"orphan/{task}"])
     return Batch(
         source=source,
-        bags={each.name: bags.get(each.name) or _listed(columns[f"ids/{each.name}"]) for each in encoding.looked_up},
+        bags=bags,
         singles=singles if is_full else None,
         gaps={each.name: _flat(columns[f"gaps/{each.name}"]) for each in encoding.histories if each.timestamps},
-        values=side_by_side("values", encoding.valued),
-        own=side_by_side("own", tasks),
-        joint=side_by_side("joint", tasks),
-        orphan=side_by_side("orphan", tasks),
-        weight=np.array(columns["weight"]),
+        values=np.concatenate(values, axis=1, dtype=np.float32) if values else np.zeros((rows, 0), np.float32),
+        own=own,
+        joint=joint,
+        orphan=orphan,
+        weight=_flat(columns["weight"]),
     )
 
 
@@ -98,10 +100,10 @@ def _flat(column: np.ndarray | pa.Array) -> np.ndarray:
     return flat
 
 
-def _stacked(columns: Encoded | pa.RecordBatch | Block, names: list[str], rows: int) -> np.ndarray:
-    if isinstance(columns, Block):
+def _stacked(columns: Encoded | pa.RecordBatch | Block, names: list[str], rows: int, kind: type) -> np.ndarray:
+    if isinstance(columns, Block) and names:
         return columns.stacked(names)
-    return np.array([_flat(columns[name]) for name in names], np.int32).reshape(len(names), rows)
+    return np.array([_flat(columns[name]) for name in names], kind).reshape(len(names), rows)
 
 
 def _present(ids: np.ndarray) -> Bags:

@@ -50,9 +50,10 @@ class Block:
         return self.others[name]
 
     def stacked(self, names: list[str]) -> np.ndarray:
-        """[columns, rows], with no copy. These must be the first integer columns, in order."""
-        assert list(self.places)[: len(names)] == names
-        return self.cells[: len(names)]
+        """[columns, rows], with no copy. These must be neighbours among the columns of their type, in order."""
+        (first, kind), (last, _) = self.places[names[0]], self.places[names[-1]]
+        assert last - first + 1 == len(names)
+        return self.cells[first : last + 1].view(kind)
 
     def slice(self, start: int, count: int) -> "Block":
         return Block(self.places, self.cells[:, start : start + count], self.others.slice(start, count))

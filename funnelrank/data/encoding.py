@@ -55,6 +55,12 @@ class Encoding(Stored):
         ]
 
     @cached_property
+    def lists(self) -> list[str]:
+        """The other features that look ids up."""
+        singles = set(self.singles)
+        return [each.name for each in self.looked_up if each.name not in singles]
+
+    @cached_property
     def histories(self) -> list[History]:
         return [feature for feature in self.features if isinstance(feature, History)]
 
@@ -82,8 +88,8 @@ class Encoding(Stored):
 class Encoder:
     """Turns logged rows into encoded ones, which are Arrow columns too:
 
-    `ids/<feature>`, `values/<feature>` and `gaps/<feature>`; with tasks, `own/<task>`, `joint/<task>`
-    and `orphan/<task>`; `weight`; and `group`, `keep/<column>` and `side/<column>` where they are asked for.
+    `ids/<feature>`, `values/<feature>` and `gaps/<feature>`; `own/<task>`, and for a task with a parent
+    `joint/<task>` and `orphan/<task>`; `weight`; and `group`, `keep/<column>` and `side/<column>` where asked for.
     """
 
     encoding: Encoding
@@ -127,6 +133,20 @@ class Encoder:
         required = {column: key for column, key, optional in self._needs if not optional}
         return Selection(self.columns | required, self.columns.keys() - required.keys(), trained=self.serving)
 
+    @cached_property
+    def single_columns(self) -> list[str]:
+        return [f"ids/{name}" for name in self.encoding.singles]
+
+    @cached_property
+    def own_columns(self) -> list[str]:
+        return [f"own/{name}" for name in self.graph.names] if self.graph else []
+
+    @cached_property
+    def children(self) -> dict[int, str]:
+        """The tasks that have a parent, by their place among all the tasks."""
+        tasks = self.graph.tasks if self.graph else {}
+        return {at: name for at, (name, task) in enumerate(tasks.items()) if task.given}
+
     def reader(self, manifest: Manifest) -> Reader:
         return Reader(self._typed(manifest), self.selection, self._encode)
 
@@ -161,8 +181,10 @@ class Encoder:
         columns: Encoded = {"weight": self._weights(rows)}
         for name, parts in self._features(rows).items():
             columns |= {f"{part}/{name}": array for part, array in parts.items()}
-        for name, targets in (read_targets(self.graph, rows) if self.graph else {}).items():
-            columns |= {f"{part}/{name}": array for part, array in vars(targets).items()}
+        targets = read_targets(self.graph, rows) if self.graph else {}
+        columns |= {f"own/{name}": each.own for name, each in targets.items()}
+        for name in self.children.values():
+            columns |= {f"joint/{name}": targets[name].joint, f"orphan/{name}": targets[name].orphan}
         if self.group:
             columns["group"] = _groups(self.group, rows[self.group])
         for field in self.keep:

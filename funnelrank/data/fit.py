@@ -13,7 +13,7 @@ from funnelrank.data.encoding import AnyFeature, Encoder, Encoding, require_colu
 from funnelrank.data.features import History, Keys, Number, Vector
 from funnelrank.data.growth import Earlier
 from funnelrank.data.keymaps import Direct, Hashed, Table, Vocabulary
-from funnelrank.data.labels import labels_of
+from funnelrank.data.labels import joint_column, labels_of
 from funnelrank.data.leaves import Leaves, fit_trees
 from funnelrank.data.manifest import Manifest
 from funnelrank.data.sample import read_sample
@@ -173,7 +173,7 @@ def _label_statistics(job: Job, rows: pa.RecordBatch) -> tuple[dict[str, float],
         mean = float(np.average(counted, weights=weights[weights > 0])) if len(counted) else 0.5
         margin = 0.5 / (len(counted) + 1)
         means[name] = (mean or 1.0) if task.kind == "amount" else min(max(mean, margin), 1 - margin)
-        negatives[name] = float(np.mean(rows[f"joint/{name}"].to_numpy() == 0))
+        negatives[name] = float(np.mean(rows[joint_column(name, rows.schema.names)].to_numpy() == 0))
     return means, negatives
 
 

@@ -1,16 +1,19 @@
 """The id hash. It is a stored format: `docs/formats.md` has the definition and its golden vectors."""
 
+from functools import partial
 from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+# Constants are arrays, which NumPy would otherwise make of them at each call.
+_uint64 = partial(np.array, dtype=np.uint64)
+_GOLDEN, _FIRST, _SECOND = map(_uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_SHIFTS = tuple(map(_uint64, (30, 27, 31)))
 # Python gives the memory of many small objects back to the system, and would pay to have it again.
 _OBJECTS_AT_ONCE = 4096
-_KEYS_IN_CACHE = 2**15
+_KEYS_IN_CACHE = 2**14
 
 
 def splitmix64(state: np.ndarray) -> np.ndarray:
@@ -21,11 +24,11 @@ def splitmix64(state: np.ndarray) -> np.ndarray:
 def _mix(state: np.ndarray, spare: np.ndarray) -> np.ndarray:
     """In place."""
     state += _GOLDEN
-    state ^= np.right_shift(state, 30, spare)
+    state ^= np.right_shift(state, _SHIFTS[0], spare)
     state *= _FIRST
-    state ^= np.right_shift(state, 27, spare)
+    state ^= np.right_shift(state, _SHIFTS[1], spare)
     state *= _SECOND
-    state ^= np.right_shift(state, 31, spare)
+    state ^= np.right_shift(state, _SHIFTS[2], spare)
     return state
 
 
@@ -50,20 +53,20 @@ def hash_to_rows(keys: pa.Array, table: str, rows: int) -> np.ndarray:
     if not pa.types.is_integer(keys.type):
         return (hash_keys(keys, table) % np.uint64(rows)).astype(np.int32)
     # Integers take many passes. They are quickest in two arrays that stay in the cache, aligned as Arrow's are.
-    bits, salt, found = _bits(keys), _salt(table), np.empty(len(keys), np.int32)
-    scratch = np.frombuffer(pa.allocate_buffer(16 * min(len(bits), _KEYS_IN_CACHE)), np.uint64).reshape(2, -1)
+    bits, salt, divisor, found = _bits(keys), _salt(table), _uint64(rows), np.empty(len(keys), np.int32)
+    hashes, spare = np.frombuffer(pa.allocate_buffer(16 * min(len(bits), _KEYS_IN_CACHE)), np.uint64).reshape(2, -1)
     for start in range(0, len(bits), _KEYS_IN_CACHE):
         some = bits[start : start + _KEYS_IN_CACHE]
-        hashes, spare = scratch[:, : len(some)]
+        hashes, spare = hashes[: len(some)], spare[: len(some)]
         _mix(np.bitwise_xor(some, salt, hashes), spare)
         # NumPy divides by a constant several times faster than it takes the remainder.
-        hashes -= np.multiply(np.floor_divide(hashes, rows, spare), rows, spare)
+        hashes -= np.multiply(np.floor_divide(hashes, divisor, spare), divisor, spare)
         found[start : start + len(some)] = hashes
     return found
 
 
-def _salt(table: str) -> np.uint64:
-    return np.uint64(xxhash.xxh3_64_intdigest(table.encode()))
+def _salt(table: str) -> np.ndarray:
+    return _uint64(xxhash.xxh3_64_intdigest(table.encode()))
 
 
 def _bits(keys: pa.Array) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From label columns to what each task learns from and is measured on."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,11 @@ def labels_of(graph: TaskGraph) -> dict[str, Label]:
         for key, label in (("label", task.label), ("where", task.where))
         if label
     }
+
+
+def joint_column(task: str, encoded: Container[str]) -> str:
+    """Which of the encoded columns has the task's label on all rows. With no parent, that is its own."""
+    return joint if (joint := f"joint/{task}") in encoded else f"own/{task}"
 
 
 def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
@@ -77,7 +83,7 @@ def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:
     else:
         fits, need = (values >= 0) & (values <= _LARGEST_AMOUNT), "an amount, finite and not negative"
         cure = "Add clip: [0, HIGHEST] to the label, or write null where it is unknown."
-    if (bad := ~fits & ~np.isnan(values)).any():
+    if not fits.all() and (bad := ~fits & ~np.isnan(values)).any():
         raise BadColumn(f'label "{column}" holds {values[bad][0]:g}, but task "{name}" is {need}. {cure}')
     return values
 

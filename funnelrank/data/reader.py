@@ -63,14 +63,14 @@ class Reader:
             parquet_errors(location, f"row group {group}"),
             location.filesystem.open_input_file(location.path) as source,
         ):
-            # On a disk, only both of these settings together bound the memory. On an object store,
+            # On a disk, only both of these settings together bound the memory of a chunk. On an object store,
             # fetching the row group's columns in a few large requests is what makes it fast.
             parquet = pq.ParquetFile(
                 source,
                 metadata=layout.footer,
                 read_dictionary=list(layout.text.values()) if is_whole else None,
                 pre_buffer=location.is_remote,
-                buffer_size=0 if location.is_remote else _BUFFER_BYTES,
+                buffer_size=0 if location.is_remote or is_whole else _BUFFER_BYTES,
                 page_checksum_verification=True,
             )
             if is_whole and layout.stored and not location.is_remote:

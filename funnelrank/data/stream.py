@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.data.block import Block
+from funnelrank.data.labels import joint_column
 from funnelrank.data.manifest import Piece, cut
 from funnelrank.data.reader import Reader
 from funnelrank.data.schedule import Lane, Schedule, Segment, share
@@ -100,7 +101,7 @@ def _windows(
 
 def _sample_negatives(rows: Block, sampling: NegativeSampling, random: np.random.Generator) -> None:
     """A kept negative stands in for the dropped ones by its weight, so every task learns its true rate."""
-    negative = rows[f"joint/{sampling.task}"] == 0
+    negative = rows[joint_column(sampling.task, rows.places)] == 0
     rows["weight"][negative] /= np.float32(sampling.rate)
     sampled = ~negative | (random.random(len(rows)) < sampling.rate)
     rows.others = rows.others.append_column("sampled", pa.array(sampled))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from funnelrank.data.labels import joint_column
 from funnelrank.errors import UserError
 from funnelrank.evaluation.auc import ScoreCounts
 from funnelrank.job.graph import TaskGraph
@@ -123,7 +124,8 @@ def _curve(score: Score, rows: _Rows, predictions: Columns) -> Iterator[dict[str
 
 def _fit_model(score: Score, rows: _Rows, predictions: Columns) -> Trees:
     assert score.label and score.predictions
-    labels = np.sum([grade * rows[f"joint/{task}"].astype(np.float64) for task, grade in score.label.items()], axis=0)
+    grades = {joint_column(task, rows.table.column_names): grade for task, grade in score.label.items()}
+    labels = np.sum([grade * rows[column].astype(np.float64) for column, grade in grades.items()], axis=0)
     counted = ~np.isnan(labels) & (rows["weight"] > 0)
     if counted.sum() < _FEWEST_ROWS_FOR_TREES or len(np.unique(labels[counted])) < 2:
         raise UserError(

@@ -1,5 +1,6 @@
 import tempfile
 import threading
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -189,7 +190,7 @@ def test_a_shuffled_row_keeps_all_of_its_columns(tmp_path):
         for part in ("values", "own", "joint", "orphan", "weight"):
             np.testing.assert_array_equal(getattr(batch, part), getattr(expected, part), strict=True)
         for name, bags in expected.bags.items():
-            np.testing.assert_equal(vars(batch.bags[name]), vars(bags))
+            np.testing.assert_equal(astuple(batch.bags[name]), astuple(bags))
 
 
 def test_negative_sampling_keeps_every_positive_and_the_negatives_total_weight(tmp_path):
