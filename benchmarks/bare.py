@@ -66,7 +66,7 @@ def bare_loop(encoding: Encoding, batches: list[Batch]) -> Step:
     adam = torch.optim.Adam(model.parameters(), fused=True)
     ids = [ids_and_offsets(encoding, batch) for batch in batches]
     values = [torch.tensor(batch.values, device=DEVICE) for batch in batches]
-    labels = [torch.tensor(batch.own, device=DEVICE) for batch in batches]
+    labels = [torch.tensor(batch.own, device=DEVICE).contiguous() for batch in batches]
 
     def step(at: int) -> None:
         flat = tables(*ids[at]).to(DEVICE)

@@ -39,7 +39,7 @@ class Rechub:
         self._trainer = MTLTrainer(self.model, kinds, device=str(DEVICE))
 
     def loader(self, batch: Batch) -> DataLoader:
-        return DataLoader(TorchDataset(self._columns(batch), batch.own), self._batch_size, shuffle=True)
+        return DataLoader(TorchDataset(self._columns(batch), batch.own.copy()), self._batch_size, shuffle=True)
 
     def train_an_epoch(self, loader: DataLoader) -> None:
         with _quietly():

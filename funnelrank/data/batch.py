@@ -26,6 +26,8 @@ class Bags:
 
 @dataclass(slots=True)
 class Batch:
+    """Its arrays may be views, and those by task lie column by column. Copy one before writing to it."""
+
     source: pa.RecordBatch
     """The encoded rows, with no padding. From the training stream, only the columns that a `Block` keeps in Arrow."""
     bags: dict[str, Bags]
@@ -77,7 +79,7 @@ def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, 
         bags[name] = _listed(columns[f"ids/{name}"])
     values = [_flat(columns[f"values/{name}"]).reshape(rows, width) for name, width in encoding.valued.items()]
     own = _stacked(columns, encoder.own_columns, rows, np.float32).T
-    joint, orphan = own.copy("F"), np.zeros(own.shape, np.float32, "F")
+    joint, orphan = own.copy("F"), np.zeros(own.shape, np.float32, "F")  # as for a task with no parent
     for at, task in encoder.children.items():
         joint[:, at], orphan[:, at] = _flat(columns[f"joint/{task}"]), _flat(columns[f"orphan/{task}"])
     return Batch(

@@ -51,9 +51,9 @@ class Block:
 
     def stacked(self, names: list[str]) -> np.ndarray:
         """[columns, rows], with no copy. These must be neighbours among the columns of their type, in order."""
-        (first, kind), (last, _) = self.places[names[0]], self.places[names[-1]]
-        assert last - first + 1 == len(names)
-        return self.cells[first : last + 1].view(kind)
+        first, kind = self.places[names[0]]
+        assert list(self.places)[first : first + len(names)] == names
+        return self.cells[first : first + len(names)].view(kind)
 
     def slice(self, start: int, count: int) -> "Block":
         return Block(self.places, self.cells[:, start : start + count], self.others.slice(start, count))

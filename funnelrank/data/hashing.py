@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-# Constants are arrays, which NumPy would otherwise make of them at each call.
+# Constants are arrays of no dimension, since NumPy converts a scalar to one at each call.
 _uint64 = partial(np.array, dtype=np.uint64)
 _GOLDEN, _FIRST, _SECOND = map(_uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _SHIFTS = tuple(map(_uint64, (30, 27, 31)))

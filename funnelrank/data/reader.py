@@ -63,8 +63,8 @@ class Reader:
             parquet_errors(location, f"row group {group}"),
             location.filesystem.open_input_file(location.path) as source,
         ):
-            # On a disk, only both of these settings together bound the memory of a chunk. On an object store,
-            # fetching the row group's columns in a few large requests is what makes it fast.
+            # On a disk, only both of these settings together bound the memory, unless the row group is small enough
+            # to be read whole. On an object store, fetching its columns in a few large requests is what makes it fast.
             parquet = pq.ParquetFile(
                 source,
                 metadata=layout.footer,

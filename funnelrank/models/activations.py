@@ -33,7 +33,7 @@ class _RationalSilu(torch.autograd.Function):
 
 
 def _sigmoid(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Within 2e-7 in float32; and the inputs, cut to the range of this minimax fit, past which a sigmoid is flat.
+    """The sigmoid, within 2e-7 in float32; and the inputs, cut to the range of this minimax fit.
 
     The numbers are literals, since the compiler would take a named float for an input of the graph.
     """

@@ -56,7 +56,7 @@ def mix(gates: Mapping[str, Gate], selector: Tensor | Factored, experts: Sequenc
     matrix, bias = (torch.cat([getattr(gate.score, key) for gate in gates.values()]) for key in ("weight", "bias"))
     scores = linear(selector, matrix, bias).chunk(len(gates), 1)
     weights = [gate.weigh(each, stacked) for gate, each in zip(gates.values(), scores, strict=True)]
-    if torch.compiler.is_compiling():  # it joins these sums to the experts' activations, which a product it cannot
+    if torch.compiler.is_compiling():  # the compiler fuses sums with the activations, and cannot fuse a product
         mixed = [reduce(torch.add, map(torch.mul, each.split(1, 1), experts)) for each in weights]
         return dict(zip(gates, mixed, strict=True))
     return dict(zip(gates, (torch.stack(weights, 1) @ stacked).unbind(1), strict=True))

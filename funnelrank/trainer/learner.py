@@ -22,7 +22,7 @@ from funnelrank.models.ranker import Outputs
 from funnelrank.trainer.network import Network
 
 log = logging.getLogger(__name__)
-# Compiling takes about a minute and saves up to a tenth of a step. On a CPU, a step's cost is its arithmetic:
+# Compiling takes about a minute and saves a tenth of a step or more. On a CPU, a step's cost is its arithmetic:
 # parameters times rows. On a GPU, what is saved is the launching of kernels, which is much the same for any step.
 _ARITHMETIC_THAT_REPAYS = 1e13
 _GPU_STEPS_THAT_REPAY = 50_000

@@ -106,6 +106,15 @@ def test_the_hand_written_gradient_of_gated_compiles(job, tmp_path):
     assert largest_difference(compiled, predictions(job, tmp_path / "eager")) < 1e-4
 
 
+@pytest.mark.slow
+def test_every_kind_of_gate_compiles_with_dropout_on_stacked_levels(job, tmp_path):
+    job["model"] = {"sharing": "mmoe", "experts": 2, "levels": 3, "expert_layers": [8], "tower_layers": []}
+    job["model"] |= {"gate": ["attention", "sigmoid", "softmax"], "gate_dropout": 0.2}
+    job["features"] = {name: job["features"][name] for name in ("user", "price")}
+    compiled = predictions(job, tmp_path / "compiled", "train.compile=true")
+    assert largest_difference(compiled, predictions(job, tmp_path / "eager")) < 1e-4
+
+
 def test_a_failing_compiler_is_an_error_only_where_compiling_was_asked_for(job, monkeypatch, caplog):
     def fail(graph):
         raise NotImplementedError("a pass of the compiler")
