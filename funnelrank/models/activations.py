@@ -1,6 +1,6 @@
 """The activations, with a form of SiLU that compiles to faster code on a CPU.
 
-The compiler calls a library for each exponential, and those calls are half of what a compiled SiLU costs.
+The compiler calls a library for each exponential, and those calls are much of what a compiled SiLU costs.
 A ratio of two polynomials needs no call.
 """
 
