@@ -35,8 +35,7 @@ def _mix(state: np.ndarray, spare: np.ndarray) -> np.ndarray:
 def hash_keys(keys: pa.Array, table: str) -> np.ndarray:
     """A uint64 for each key (int64, or bytes). What a null hashes to means nothing."""
     if pa.types.is_integer(keys.type):
-        state = _bits(keys) ^ _salt(table)
-        return _mix(state, np.empty_like(state))
+        return splitmix64(_bits(keys) ^ _salt(table))
     # Each distinct key is hashed once, in a loop that never leaves C.
     encoded = (keys.fill_null(b"") if keys.null_count else keys).dictionary_encode()
     distinct, salt = encoded.dictionary, int(_salt(table))

@@ -35,6 +35,9 @@ class _Rows:
     def __getitem__(self, column: str) -> np.ndarray:
         return np.asarray(self.table[column].to_numpy())
 
+    def joint(self, task: str) -> np.ndarray:
+        return self[joint_column(task, self.table.column_names)]
+
     def predictions(self, calibration: dict[str, Calibration]) -> dict[str, np.ndarray]:
         own = {name: self[f"predicted/{name}"] for name in served_tasks(self.graph)}
         return prediction_columns(self.graph, own, calibration)
@@ -47,7 +50,8 @@ class _Rows:
         aucs = {}
         for metric in metrics:
             task, _, key = metric.rpartition(".")
-            labels, counts = self[f"{'own' if key == 'auc' else 'joint'}/{task}"], ScoreCounts(len(ranks) + 1)
+            labels = self[f"own/{task}"] if key == "auc" else self.joint(task)
+            counts = ScoreCounts(len(ranks) + 1)
             known = ~np.isnan(labels)
             counts.add(ranks[known], labels[known], self["weight"][known].astype(np.float64))
             aucs[metric] = counts.auc()
@@ -124,8 +128,7 @@ def _curve(score: Score, rows: _Rows, predictions: Columns) -> Iterator[dict[str
 
 def _fit_model(score: Score, rows: _Rows, predictions: Columns) -> Trees:
     assert score.label and score.predictions
-    grades = {joint_column(task, rows.table.column_names): grade for task, grade in score.label.items()}
-    labels = np.sum([grade * rows[column].astype(np.float64) for column, grade in grades.items()], axis=0)
+    labels = np.sum([grade * rows.joint(task).astype(np.float64) for task, grade in score.label.items()], axis=0)
     counted = ~np.isnan(labels) & (rows["weight"] > 0)
     if counted.sum() < _FEWEST_ROWS_FOR_TREES or len(np.unique(labels[counted])) < 2:
         raise UserError(
