@@ -60,9 +60,9 @@ def decoding(data: Path) -> dict[str, Any]:
     manifest = scan([Source(path=[str(data)])], "data")
     lanes = default_lanes(manifest, "shuffled", _BATCH)
     schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=_BATCH, lanes=lanes, window=2**18 // lanes))
-    ratios = {}
+    ratios, names = {}, [f"id{at}" for at in range(_IDS)]
     for workers in (1, 2, 3, 4, 8):
-        reader = Reader(manifest, [f"id{at}" for at in range(_IDS)], lambda rows: rows)
+        reader = Reader(manifest, names, lambda rows: pa.record_batch({name: rows[name] for name in names}))
         for worker in range(workers):
             for _ in training_rows(reader, schedule, range(schedule.steps_per_epoch), worker, workers):
                 pass

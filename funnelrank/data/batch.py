@@ -1,7 +1,8 @@
 """Encoded rows as the flat arrays that the tables and the model take."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import repeat
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,32 @@ class Bags:
 
 
 @dataclass(slots=True)
-class Batch:
-    """Its arrays may be views, and those by task lie column by column. Copy one before writing to it."""
+class _FullBags(Mapping[str, Bags]):
+    """Features with one id in every row. The tables take them as a matrix, so few are asked for one by one."""
 
+    ids: np.ndarray  # [features, batch]
+    places: Mapping[str, int]
+    present: np.ndarray
+
+    def __getitem__(self, name: str) -> Bags:
+        return Bags(self.ids[self.places[name]], self.present)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
+@dataclass(slots=True)
+class Batch:
+    """Its arrays may be views or shared, and those by task lie column by column. Copy one before writing to it."""
+
+    rows: int
+    """With no padding."""
     source: pa.RecordBatch
     """The encoded rows, with no padding. From the training stream, only the columns that a `Block` keeps in Arrow."""
-    bags: dict[str, Bags]
+    bags: Mapping[str, Bags]
     singles: np.ndarray | None  # [Encoding.singles, batch]
     """Those features' ids once more, as one matrix, unless some are missing."""
     gaps: dict[str, np.ndarray]
@@ -39,10 +60,6 @@ class Batch:
     joint: np.ndarray  # [batch, tasks]
     orphan: np.ndarray  # [batch, tasks]
     weight: np.ndarray  # [batch]
-
-    @property
-    def rows(self) -> int:
-        return len(self.source)
 
     def padded(self, size: int) -> "Batch":
         """With empty rows added, which look nothing up and weigh nothing."""
@@ -64,25 +81,31 @@ def collate(runs: list[pa.RecordBatch] | list[Block], encoder: Encoder) -> Batch
         runs = [encoder(pa.record_batch({column: pa.nulls(0) for column in encoder.columns}))]
     if isinstance(runs[0], Block):
         block = Block.join(runs)
-        return as_batch(block, block.others, encoder)
+        return as_batch(block, len(block), block.others, encoder)
     rows = runs[0] if len(runs) == 1 else pa.concat_batches(runs)
-    return as_batch(rows, rows, encoder)
+    return as_batch(rows, len(rows), rows, encoder)
 
 
-def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, encoder: Encoder) -> Batch:
-    encoding, rows = encoder.encoding, len(source)
+def as_batch(columns: Encoded | pa.RecordBatch | Block, rows: int, source: pa.RecordBatch, encoder: Encoder) -> Batch:
+    encoding = encoder.encoding
+    present, weight, orphan = _defaults(rows, len(encoder.own_columns))
     singles = _stacked(columns, encoder.single_columns, rows, np.int32)
-    is_full = singles.min(initial=0) != MISSING
-    single_bags = map(Bags, singles, repeat(np.ones(rows, bool))) if is_full else map(_present, singles)
-    bags = dict(zip(encoding.singles, single_bags, strict=True))
-    for name in encoding.lists:
-        bags[name] = _listed(columns[f"ids/{name}"])
+    is_full = not singles.size or singles.item(singles.argmin()) != MISSING  # a cheaper call than min
+    bags: Mapping[str, Bags] = (
+        _FullBags(singles, encoder.single_places, present)
+        if is_full
+        else dict(zip(encoding.singles, map(_present, singles), strict=True))
+    )
+    if encoding.lists:
+        bags = {**bags, **{name: _listed(columns[f"ids/{name}"]) for name in encoding.lists}}
     values = [_flat(columns[f"values/{name}"]).reshape(rows, width) for name, width in encoding.valued.items()]
-    own = _stacked(columns, encoder.own_columns, rows, np.float32).T
-    joint, orphan = own.copy("F"), np.zeros(own.shape, np.float32, "F")  # as for a task with no parent
+    own = joint = _stacked(columns, encoder.own_columns, rows, np.float32).T  # as for a task with no parent
+    if encoder.children:
+        joint, orphan = joint.copy("F"), orphan.copy("F")
     for at, task in encoder.children.items():
         joint[:, at], orphan[:, at] = _flat(columns[f"joint/{task}"]), _flat(columns[f"orphan/{task}"])
     return Batch(
+        rows=rows,
         source=source,
         bags=bags,
         singles=singles if is_full else None,
@@ -91,8 +114,17 @@ def as_batch(columns: Encoded | pa.RecordBatch | Block, source: pa.RecordBatch, 
         own=own,
         joint=joint,
         orphan=orphan,
-        weight=_flat(columns["weight"]),
+        weight=_flat(columns["weight"]) if encoder.weight or encoder.always_weighs else weight,
     )
+
+
+@lru_cache(maxsize=2)
+def _defaults(rows: int, tasks: int) -> tuple[np.ndarray, ...]:
+    """Every id is present, every weight is 1, and no event is an orphan. Batch after batch shares these."""
+    arrays = np.ones(rows, bool), np.ones(rows, np.float32), np.zeros((rows, tasks), np.float32, "F")
+    for each in arrays:
+        each.flags.writeable = False
+    return arrays
 
 
 def _flat(column: np.ndarray | pa.Array) -> np.ndarray:

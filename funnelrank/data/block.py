@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _CELLS: dict[pa.DataType, type] = {pa.int32(): np.int32, pa.float32(): np.float32}
+_NO_COLUMNS = pa.record_batch({})
 
 
 @dataclass(slots=True)
@@ -20,25 +21,28 @@ class Block:
     """For each column in `cells`, its place there and what its bits are."""
     cells: np.ndarray  # [columns, rows], int32
     others: pa.RecordBatch
+    """If it has no column, it has no rows either."""
 
     @staticmethod
     def of(chunks: Sequence[pa.RecordBatch], order: np.ndarray) -> "Block":
         """The rows of `chunks` that `order` names. A 32-bit column must hold no null."""
         kinds = {each.name: bits for kind, bits in _CELLS.items() for each in chunks[0].schema if each.type == kind}
-        cells = np.empty((len(kinds), len(order)), np.int32)
+        cells, column = np.empty((len(kinds), len(order)), np.int32), np.empty(len(order), np.int32)
         for name, shuffled in zip(kinds, cells, strict=True):
             # Joining a column brings it into the cache, where it is then read at random. "wrap" skips a copy.
-            column = np.concatenate([each[name].to_numpy().view(np.int32) for each in chunks])
+            np.concatenate([each[name].to_numpy().view(np.int32) for each in chunks], out=column)
             column.take(order, out=shuffled, mode="wrap")
-        others = pa.concat_batches([each.drop_columns(list(kinds)) for each in chunks])
-        places = {name: (at, kind) for at, (name, kind) in enumerate(kinds.items())}
-        return Block(places, cells, pc.take(others, order, boundscheck=False))
+        others = _NO_COLUMNS
+        if rest := [name for name in chunks[0].schema.names if name not in kinds]:
+            others = pc.take(pa.concat_batches([each.select(rest) for each in chunks]), order, boundscheck=False)
+        return Block({name: (at, kind) for at, (name, kind) in enumerate(kinds.items())}, cells, others)
 
     @staticmethod
     def join(runs: Sequence["Block"]) -> "Block":
         """A copy, so that a batch does not keep a window alive."""
-        cells = np.concatenate([each.cells for each in runs], axis=1)
-        return Block(runs[0].places, cells, pa.concat_batches([each.others for each in runs]))
+        first = runs[0]
+        others = pa.concat_batches([each.others for each in runs]) if first.others.num_columns else first.others
+        return Block(first.places, np.concatenate([each.cells for each in runs], axis=1), others)
 
     def __len__(self) -> int:
         return int(self.cells.shape[1])
@@ -56,7 +60,13 @@ class Block:
         return self.cells[first : first + len(names)].view(kind)
 
     def slice(self, start: int, count: int) -> "Block":
-        return Block(self.places, self.cells[:, start : start + count], self.others.slice(start, count))
+        others = self.others.slice(start, count) if self.others.num_columns else self.others
+        return Block(self.places, self.cells[:, start : start + count], others)
 
-    def filter(self, kept: pa.Array) -> "Block":
+    def append(self, name: str, column: pa.Array) -> None:
+        self.others = pa.record_batch([*self.others.columns, column], [*self.others.schema.names, name])
+
+    def filter(self, by: str) -> "Block":
+        """The rows in which one of `others` is true."""
+        kept = self.others[by]
         return Block(self.places, self.cells.compress(kept.to_numpy(False), axis=1), self.others.filter(kept))

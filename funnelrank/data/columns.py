@@ -1,7 +1,7 @@
 """Reads an Arrow column as keys, numbers or lists, whichever type its writer chose."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,14 @@ _HEX_PAIRS = np.array([list(b"%02x" % byte) for byte in range(256)], np.uint8)
 
 class BadColumn(Exception):
     """A column cannot be read as the job asks. The reader adds the file's name."""
+
+
+class Logged(Protocol):
+    """Rows as they were logged. A `RecordBatch` is one kind; another decodes a column only when it is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, name: str, /) -> pa.Array: ...
 
 
 @dataclass(frozen=True)
@@ -138,14 +146,21 @@ def _whole_floats(name: str, column: pa.Array) -> pa.Array:
     return pa.array(values.astype(np.int64), mask=missing)
 
 
+def as_flags(column: pa.Array) -> np.ndarray | None:
+    """The column, if it is true or false on every row. NumPy unpacks it several times faster than Arrow."""
+    if not types.is_boolean(column.type) or column.null_count:
+        return None
+    start, skipped = divmod(column.offset, 8)
+    octets = np.frombuffer(column.buffers()[1] or b"", np.uint8)[start:]
+    return np.unpackbits(octets, count=skipped + len(column), bitorder="little")[skipped:].view(bool)
+
+
 def as_numbers(name: str, column: pa.Array) -> np.ndarray:
     """Float64, with NaN for what is missing. Any kind of time is in seconds: since 1970, or since midnight."""
     if types.is_integer(column.type) or types.is_floating(column.type):
         return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
-    if types.is_boolean(column.type) and not column.null_count:  # several times faster than Arrow's cast
-        start, skipped = divmod(column.offset, 8)
-        octets = np.frombuffer(column.buffers()[1] or b"", np.uint8)[start:]
-        return np.unpackbits(octets, count=skipped + len(column), bitorder="little")[skipped:].astype(np.float64)
+    if (flags := as_flags(column)) is not None:
+        return flags.astype(np.float64)
     column = plain(column)
     if types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))

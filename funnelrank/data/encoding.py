@@ -1,5 +1,6 @@
 """The fitted encoding, and the transform that applies it to rows."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from funnelrank.data.columns import BadColumn, as_keys, as_numbers, is_null, item_type, key_kind
+from funnelrank.data.columns import BadColumn, Logged, as_keys, as_numbers, is_null, item_type, key_kind
 from funnelrank.data.features import Encoded, History, Keys, Number, Vector
 from funnelrank.data.hashing import hash_keys
 from funnelrank.data.keymaps import Stored, Table
@@ -64,6 +65,14 @@ class Encoding(Stored):
     def histories(self) -> list[History]:
         return [feature for feature in self.features if isinstance(feature, History)]
 
+    @cached_property
+    def from_columns(self) -> list[Keys | Number | Vector | History]:
+        return [feature for feature in self.features if not isinstance(feature, Leaves)]
+
+    @cached_property
+    def from_features(self) -> list[Leaves]:
+        return [feature for feature in self.features if isinstance(feature, Leaves)]
+
     @property
     def table_bytes(self) -> dict[str, int]:
         """Of each table's weights, the largest first."""
@@ -89,7 +98,7 @@ class Encoder:
     """Turns logged rows into encoded ones, which are Arrow columns too:
 
     `ids/<feature>`, `values/<feature>` and `gaps/<feature>`; `own/<task>`, and for a task with a parent
-    `joint/<task>` and `orphan/<task>`; `weight`; and `group`, `keep/<column>` and `side/<column>` where asked for.
+    `joint/<task>` and `orphan/<task>`; and `weight`, `group`, `keep/<column>` and `side/<column>` where asked for.
     """
 
     encoding: Encoding
@@ -101,6 +110,8 @@ class Encoder:
     """Holds the bias features at their served values, and so does not read them."""
     side: Sequence[str] = ()
     """Columns that the score reads as plain numbers."""
+    always_weighs: bool = False
+    """Where the log has no weight, gives each row one of 1. A batch needs none, but negative sampling changes them."""
 
     @cached_property
     def _needs(self) -> list[tuple[str, str, bool]]:
@@ -134,6 +145,10 @@ class Encoder:
         return Selection(self.columns | required, self.columns.keys() - required.keys(), trained=self.serving)
 
     @cached_property
+    def single_places(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.encoding.singles)}
+
+    @cached_property
     def single_columns(self) -> list[str]:
         return [f"ids/{name}" for name in self.encoding.singles]
 
@@ -148,7 +163,8 @@ class Encoder:
         return {at: name for at, (name, task) in enumerate(tasks.items()) if task.given}
 
     def reader(self, manifest: Manifest) -> Reader:
-        return Reader(self._typed(manifest), self.selection, self._encode)
+        reused = {column for column, uses in Counter(column for column, _, _ in self._needs).items() if uses > 1}
+        return Reader(self._typed(manifest), self.selection, self._encode, reused)
 
     def check(self, manifest: Manifest) -> None:
         """Refuses a file that lacks a column, or holds it in a type that cannot be read."""
@@ -174,11 +190,15 @@ class Encoder:
             + [label.column for label in labels if label.choices and isinstance(label.choices[0], str)]
         )
 
-    def _encode(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+    def _encode(self, rows: Logged) -> pa.RecordBatch:
         return pa.record_batch(self._columns(rows))
 
-    def _columns(self, rows: pa.RecordBatch) -> Encoded:
-        columns: Encoded = {"weight": self._weights(rows)}
+    def _columns(self, rows: Logged) -> Encoded:
+        columns: Encoded = {}
+        if self.weight:
+            columns["weight"] = _weights(self.weight, rows[self.weight])
+        elif self.always_weighs:
+            columns["weight"] = np.ones(len(rows), np.float32)
         for name, parts in self._features(rows).items():
             columns |= {f"{part}/{name}": array for part, array in parts.items()}
         targets = read_targets(self.graph, rows) if self.graph else {}
@@ -193,25 +213,13 @@ class Encoder:
             columns[f"side/{column}"] = as_numbers(column, rows[column])
         return columns
 
-    def _features(self, rows: pa.RecordBatch) -> dict[str, Encoded]:
+    def _features(self, rows: Logged) -> dict[str, Encoded]:
         encoded: dict[str, Encoded] = {}
-        for feature in self.encoding.features:
-            if not isinstance(feature, Leaves):
-                held = self.serving and feature.served is not None
-                source = pa.record_batch({feature.name: pa.repeat(feature.served, len(rows))}) if held else rows
-                encoded[feature.name] = feature.encode(source, self.encoding.tables)
-        return encoded | {
-            each.name: each.encode_from(encoded) for each in self.encoding.features if isinstance(each, Leaves)
-        }
-
-    def _weights(self, rows: pa.RecordBatch) -> np.ndarray:
-        if not self.weight:
-            return np.ones(len(rows), np.float32)
-        weights = as_numbers(self.weight, rows[self.weight])
-        if (bad := ~((weights >= 0) & (weights <= np.finfo(np.float32).max))).any():
-            found = "a null" if np.isnan(weights[bad][0]) else f"{weights[bad][0]:g}"
-            raise BadColumn(f'weight "{self.weight}" holds {found}. Write a finite weight of 0 or more on every row.')
-        return weights.astype(np.float32)
+        for feature in self.encoding.from_columns:
+            held = self.serving and feature.served is not None
+            source = pa.record_batch({feature.name: pa.repeat(feature.served, len(rows))}) if held else rows
+            encoded[feature.name] = feature.encode(source, self.encoding.tables)
+        return encoded | {each.name: each.encode_from(encoded) for each in self.encoding.from_features}
 
 
 def measuring_encoder(job: Job, encoding: Encoding, manifest: Manifest, serving: bool = False) -> Encoder:
@@ -228,6 +236,14 @@ def require_columns(manifest: Manifest, columns: dict[str, str], optional: Colle
     for path, schema in manifest.schemas.items():
         with blaming(path):
             selection.find(schema)
+
+
+def _weights(name: str, column: pa.Array) -> np.ndarray:
+    weights = as_numbers(name, column)
+    if (bad := ~((weights >= 0) & (weights <= np.finfo(np.float32).max))).any():
+        found = "a null" if np.isnan(weights[bad][0]) else f"{weights[bad][0]:g}"
+        raise BadColumn(f'weight "{name}" holds {found}. Write a finite weight of 0 or more on every row.')
+    return weights.astype(np.float32)
 
 
 def _groups(name: str, column: pa.Array) -> pa.Array:

@@ -7,7 +7,17 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from funnelrank.data.columns import BadColumn, as_lists, as_numbers, is_list, is_time, item_type, list_array, owners
+from funnelrank.data.columns import (
+    BadColumn,
+    Logged,
+    as_lists,
+    as_numbers,
+    is_list,
+    is_time,
+    item_type,
+    list_array,
+    owners,
+)
 from funnelrank.data.keymaps import MISSING, Direct, Stored, Table
 
 GAP_BUCKETS = 64
@@ -43,7 +53,7 @@ class Keys(FeatureEncoder):
     table: str
     is_list: bool
 
-    def encode(self, rows: pa.RecordBatch, tables: Tables) -> Encoded:
+    def encode(self, rows: Logged, tables: Tables) -> Encoded:
         column, table = rows[self.name], tables[self.table]
         if not self.is_list:
             if is_list(column.type):
@@ -73,7 +83,7 @@ class Number(FeatureEncoder):
     def _edges(self) -> np.ndarray:
         return np.array(self.edges)
 
-    def encode(self, rows: pa.RecordBatch, tables: Tables) -> Encoded:
+    def encode(self, rows: Logged, tables: Tables) -> Encoded:
         numbers = _in_one_unit(self.name, rows[self.name], self.is_time)
         missing = np.isnan(numbers)
         bins = _bins(numbers, self._edges)
@@ -100,7 +110,7 @@ class Vector(FeatureEncoder):
     length: int
     scale: float
 
-    def encode(self, rows: pa.RecordBatch, tables: Tables) -> Encoded:
+    def encode(self, rows: Logged, tables: Tables) -> Encoded:
         lists = as_lists(self.name, rows[self.name])
         if (wrong := (lists.lengths != self.length) & (lists.lengths != 0)).any():
             raise BadColumn(
@@ -129,7 +139,7 @@ class History(FeatureEncoder):
     def columns(self) -> list[str]:
         return [column for column in (self.name, self.timestamps, self.now) if column]
 
-    def encode(self, rows: pa.RecordBatch, tables: Tables) -> Encoded:
+    def encode(self, rows: Logged, tables: Tables) -> Encoded:
         lists = as_lists(self.name, rows[self.name])
         ids, row_of = _rows_of(tables[self.table], self.name, lists.items), owners(lists.lengths)
         items = np.flatnonzero(ids != MISSING)
@@ -148,7 +158,7 @@ class History(FeatureEncoder):
             encoded["gaps"] = list_array(lengths, _gap_buckets(now - times[kept]))
         return encoded
 
-    def _times(self, rows: pa.RecordBatch, column: str, lengths: np.ndarray) -> np.ndarray:
+    def _times(self, rows: Logged, column: str, lengths: np.ndarray) -> np.ndarray:
         lists = as_lists(column, rows[column])
         if (wrong := lists.lengths != lengths).any():
             raise BadColumn(

@@ -49,7 +49,7 @@ def require_labels(job: Job, manifest: Manifest) -> None:
 
 def fit_encoding(job: Job, manifest: Manifest, earlier: Earlier | None = None) -> Encoding:
     require_labels(job, manifest)
-    encoder = Encoder(fit_features(job, manifest, earlier), job.graph, job.data.weight)
+    encoder = Encoder(fit_features(job, manifest, earlier), job.graph, job.data.weight, always_weighs=True)
     tables, features = dict(encoder.encoding.tables), list(encoder.encoding.features)
     encoder.check(manifest)
     rows = pa.concat_batches(list(read_sample(encoder.reader(manifest), len(encoder.columns))))

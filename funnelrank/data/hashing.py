@@ -1,11 +1,12 @@
 """The id hash. It is a stored format: `docs/formats.md` has the definition and its golden vectors."""
 
-from functools import partial
+from functools import lru_cache, partial
 from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy import add, bitwise_xor, floor_divide, multiply, right_shift, subtract
 
 # Constants are arrays of no dimension, since NumPy converts a scalar to one at each call.
 _uint64 = partial(np.array, dtype=np.uint64)
@@ -18,18 +19,18 @@ _KEYS_IN_CACHE = 2**14
 
 def splitmix64(state: np.ndarray) -> np.ndarray:
     """The first output of the splitmix64 generator, for each uint64 state."""
-    return _mix(state.copy(), np.empty_like(state))
-
-
-def _mix(state: np.ndarray, spare: np.ndarray) -> np.ndarray:
-    """In place."""
-    state += _GOLDEN
-    state ^= np.right_shift(state, _SHIFTS[0], spare)
-    state *= _FIRST
-    state ^= np.right_shift(state, _SHIFTS[1], spare)
-    state *= _SECOND
-    state ^= np.right_shift(state, _SHIFTS[2], spare)
+    _mix(state := state.copy(), np.empty_like(state))
     return state
+
+
+def _mix(state: np.ndarray, spare: np.ndarray) -> None:
+    """In place. A call costs less than an operator does."""
+    add(state, _GOLDEN, state)
+    bitwise_xor(state, right_shift(state, _SHIFTS[0], spare), state)
+    multiply(state, _FIRST, state)
+    bitwise_xor(state, right_shift(state, _SHIFTS[1], spare), state)
+    multiply(state, _SECOND, state)
+    bitwise_xor(state, right_shift(state, _SHIFTS[2], spare), state)
 
 
 def hash_keys(keys: pa.Array, table: str) -> np.ndarray:
@@ -52,18 +53,21 @@ def hash_to_rows(keys: pa.Array, table: str, rows: int) -> np.ndarray:
     if not pa.types.is_integer(keys.type):
         return (hash_keys(keys, table) % np.uint64(rows)).astype(np.int32)
     # Integers take many passes. They are quickest in two arrays that stay in the cache, aligned as Arrow's are.
-    bits, salt, divisor, found = _bits(keys), _salt(table), _uint64(rows), np.empty(len(keys), np.int32)
+    bits, salt, divisor = _bits(keys), _salt(table), _uint64(rows)
+    found = np.frombuffer(pa.allocate_buffer(4 * len(bits)), np.int32)
     hashes, spare = np.frombuffer(pa.allocate_buffer(16 * min(len(bits), _KEYS_IN_CACHE)), np.uint64).reshape(2, -1)
     for start in range(0, len(bits), _KEYS_IN_CACHE):
         some = bits[start : start + _KEYS_IN_CACHE]
-        hashes, spare = hashes[: len(some)], spare[: len(some)]
-        _mix(np.bitwise_xor(some, salt, hashes), spare)
+        if len(some) < len(hashes):
+            hashes, spare = hashes[: len(some)], spare[: len(some)]
+        _mix(bitwise_xor(some, salt, hashes), spare)
         # NumPy divides by a constant several times faster than it takes the remainder.
-        hashes -= np.multiply(np.floor_divide(hashes, divisor, spare), divisor, spare)
-        found[start : start + len(some)] = hashes
+        subtract(hashes, multiply(floor_divide(hashes, divisor, spare), divisor, spare), hashes)
+        found[start : start + _KEYS_IN_CACHE] = hashes
     return found
 
 
+@lru_cache(maxsize=1024)
 def _salt(table: str) -> np.ndarray:
     return _uint64(xxhash.xxh3_64_intdigest(table.encode()))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from funnelrank.data.columns import BadColumn, KeyKind, as_keys, as_numbers, is_null, key_kind, plain
+from funnelrank.data.columns import BadColumn, KeyKind, Logged, as_flags, as_keys, as_numbers, is_null, key_kind, plain
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Label, Task
 
@@ -41,7 +41,7 @@ def joint_column(task: str, encoded: Container[str]) -> str:
     return joint if (joint := f"joint/{task}") in encoded else f"own/{task}"
 
 
-def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
+def read_targets(graph: TaskGraph, rows: Logged) -> dict[str, Targets]:
     labels = {name: observed(name, task, rows) for name, task in graph.tasks.items()}
     inside = {name: _condition(name, task.where, rows) for name, task in graph.tasks.items() if task.where}
     for name in reversed(graph.parents_first):  # so that an implied parent can imply its own
@@ -53,7 +53,7 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
     for name, task in graph.tasks.items():
         if not task.given:
             own = labels[name].astype(np.float32)
-            targets[name] = Targets(own, own, np.zeros(len(rows), np.float32))
+            targets[name] = Targets(own, own, np.broadcast_to(np.float32(0), len(rows)))
             continue
         reached, cut_off = np.ones(len(rows), bool), np.zeros(len(rows), bool)
         for ancestor in graph.chains[name][:-1]:
@@ -71,9 +71,11 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
     return targets
 
 
-def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:
+def observed(name: str, task: Task, rows: Logged) -> np.ndarray:
     """One task's label as it was logged, whatever its parent did."""
     values, column = _evaluate(task.label, rows), task.label.column
+    if values.dtype == bool:  # which suits every kind
+        return values
     if task.kind == "binary":
         fits, need = (values == 0) | (values == 1), "binary"
         cure = f"Use label: {{column: {column}, at_least: 1}}, or another kind."
@@ -88,7 +90,7 @@ def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:
     return values
 
 
-def _condition(name: str, where: Label, rows: pa.RecordBatch) -> np.ndarray:
+def _condition(name: str, where: Label, rows: Logged) -> np.ndarray:
     values = _evaluate(where, rows)
     if (bad := (values != 0) & (values != 1) & ~np.isnan(values)).any():
         raise BadColumn(
@@ -98,10 +100,12 @@ def _condition(name: str, where: Label, rows: pa.RecordBatch) -> np.ndarray:
     return np.asarray(values == 1)
 
 
-def _evaluate(label: Label, rows: pa.RecordBatch) -> np.ndarray:
+def _evaluate(label: Label, rows: Logged) -> np.ndarray:
     column = plain(rows[label.column])
     if label.choices:
         return _is_among(label, column)
+    if not (label.over or label.clip) and label.at_least is None and (flags := as_flags(column)) is not None:
+        return flags
     if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         raise BadColumn(
             f'column "{label.column}" holds text. Say which text counts: {{column: {label.column}, equals: TEXT}}.'

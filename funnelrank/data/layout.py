@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from funnelrank.data.columns import require_short
 from funnelrank.data.manifest import Manifest, keys_from_path, row_groups
-from funnelrank.data.selection import Selection
+from funnelrank.data.selection import Column, Selection
 from funnelrank.errors import UserError
 
 _BYTES = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
@@ -20,6 +20,8 @@ _MOST_TEXT_BYTES = 2**24
 @dataclass(frozen=True)
 class Layout:
     footer: pq.FileMetaData
+    found: dict[str, Column | None]
+    """By the name that each is wanted by."""
     stored: list[str]
     lists: dict[int, str]
     """The wanted columns that hold lists, by their place in the footer."""
@@ -68,7 +70,7 @@ def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
     is_plain = all(len(each.path) == 1 for each in found.values() if each) and all(
         stored[name].type in _PLAIN_TEXT for name in text.values()
     )
-    return Layout(footer, sorted(stored.keys() - constants.keys()), lists, text, constants, is_plain)
+    return Layout(footer, found, sorted(stored.keys() - constants.keys()), lists, text, constants, is_plain)
 
 
 def _names(path: str) -> list[str]:

@@ -193,22 +193,26 @@ def blaming(where: object) -> Iterator[None]:
 
 @contextmanager
 def parquet_errors(location: Location, what: str) -> Iterator[None]:
-    """Arrow raises OSError for a damaged file and for failed storage alike; the latter has a cause."""
     try:
         yield
     except (pa.ArrowException, OSError) as error:
-        detail = str(error).splitlines()[0].rstrip(".")
-        if getattr(error, "errno", None) or "AWS Error" in detail:
-            raise Error(f"{location}: cannot be read: {detail}.") from error
-        if location.name.lower().endswith(_TEXT_FILES):
-            raise UserError(
-                f"{location}: is CSV, and only Parquet is read. Convert it: "
-                f"duckdb -c \"COPY (FROM '{location}') TO 'logs.parquet'\""
-            ) from error
-        raise UserError(
-            f"{location}: {what} cannot be read as Parquet ({detail}). The file is truncated, damaged or "
-            "of another format: write it again, or move it out of the data."
-        ) from error
+        raise unreadable(location, what, error) from error
+
+
+def unreadable(location: Location, what: str, error: Exception) -> Error:
+    """Arrow raises OSError for a damaged file and for failed storage alike; the latter has a cause."""
+    detail = str(error).splitlines()[0].rstrip(".")
+    if getattr(error, "errno", None) or "AWS Error" in detail:
+        return Error(f"{location}: cannot be read: {detail}.")
+    if location.name.lower().endswith(_TEXT_FILES):
+        return UserError(
+            f"{location}: is CSV, and only Parquet is read. Convert it: "
+            f"duckdb -c \"COPY (FROM '{location}') TO 'logs.parquet'\""
+        )
+    return UserError(
+        f"{location}: {what} cannot be read as Parquet ({detail}). The file is truncated, damaged or "
+        "of another format: write it again, or move it out of the data."
+    )
 
 
 def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.Schema]:

@@ -31,9 +31,10 @@ class Rows(Generic[Chunk]):
         while count:
             chunk = next(self._chunks) if self._held is None else self._held
             left = len(chunk) - self._start
-            runs.append(chunk.slice(self._start, min(count, left)))
-            self._held, self._start = (chunk, self._start + count) if count < left else (None, 0)
-            count -= min(count, left)
+            taken = min(count, left)
+            runs.append(chunk.slice(self._start, taken))
+            self._held, self._start = (chunk, self._start + taken) if taken < left else (None, 0)
+            count -= taken
         return runs
 
 
@@ -49,26 +50,27 @@ def training_rows(
     span = schedule.order.span
     slots = share(span, worker, workers)
     for segment, wanted in schedule.segments(steps.start, steps.stop):
-        lanes = [
-            (
-                lane.slots,
-                Rows(_windows(reader, schedule, segment, lane, wanted.start * len(lane.slots), sampling)),
-            )
-            for lane in schedule.lanes(segment, slots)
+        lanes = schedule.lanes(segment, slots)
+        streams = [
+            Rows(_windows(reader, schedule, segment, lane, wanted.start * len(lane.slots), sampling)) for lane in lanes
         ]
+        whole = [_parts(lane.slots, slots, span) for lane in lanes]
         for step in wanted:
-            filled = min(span, segment.rows - step * span)
+            left = segment.rows - step * span
+            parts = whole if left >= span else [_parts(lane.slots, slots, left) for lane in lanes]
             runs = []
-            for run, rows in lanes:
-                slot = run.start
-                for taken in rows.take(max(min(run.stop, filled) - run.start, 0)):
-                    count = len(taken)
-                    first, last = max(slots.start - slot, 0), min(slots.stop - slot, count)
-                    slot += count
-                    if first < last:
-                        mine = taken if last - first == count else taken.slice(first, last - first)
-                        runs.append(mine.filter(mine["sampled"]) if sampling else mine)
-            yield runs
+            for rows, (before, mine, after) in zip(streams, parts, strict=True):
+                rows.take(before)
+                runs += rows.take(mine)
+                rows.take(after)
+            yield [each.filter("sampled") for each in runs] if sampling else runs
+
+
+def _parts(lane: range, worker: range, filled: int) -> tuple[int, int, int]:
+    """How many of a lane's slots, among a batch's first `filled`, are before a worker's, its own, and after them."""
+    stop = max(min(lane.stop, filled), lane.start)
+    first, last = (min(max(edge, lane.start), stop) for edge in (worker.start, worker.stop))
+    return first - lane.start, last - first, stop - last
 
 
 def _windows(
@@ -104,7 +106,7 @@ def _sample_negatives(rows: Block, sampling: NegativeSampling, random: np.random
     negative = rows[joint_column(sampling.task, rows.places)] == 0
     rows["weight"][negative] /= np.float32(sampling.rate)
     sampled = ~negative | (random.random(len(rows)) < sampling.rate)
-    rows.others = rows.others.append_column("sampled", pa.array(sampled))
+    rows.append("sampled", pa.array(sampled))
 
 
 def scoring_rows(

@@ -34,7 +34,7 @@ class Model:
         self._session = onnxruntime.InferenceSession(paths["model"].read_bytes(), options, ["CPUExecutionProvider"])
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._tasks = served_tasks(self.graph)
-        self._beside_features = ["weight", *(f"side/{name}" for name in self.encoder.side)]
+        self._side = [f"side/{name}" for name in self.encoder.side]
         collate([], self.encoder)  # builds the encoder's own look-up tables, so that no request waits for them
 
     def dense(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -51,9 +51,9 @@ class Model:
 
     def score(self, rows: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         for start in range(0, len(rows), ROWS_AT_ONCE):
-            columns = self.encoder.unpacked(rows.slice(start, ROWS_AT_ONCE))
-            rest = pa.record_batch({name: columns[name] for name in self._beside_features})
-            yield pa.record_batch(self.outputs(as_batch(columns, rest, self.encoder)), schema=self.schema)
+            columns = self.encoder.unpacked(some := rows.slice(start, ROWS_AT_ONCE))
+            side = pa.record_batch({name: columns[name] for name in self._side})
+            yield pa.record_batch(self.outputs(as_batch(columns, len(some), side, self.encoder)), schema=self.schema)
 
 
 def load_model(bundle: Location) -> Model:

@@ -15,8 +15,7 @@ _LONGEST_BAG = 4
 def probe(encoding: Encoding, rows: int, longest_history: int) -> Batch:
     """Some values are missing, and some lists empty."""
     random = np.random.default_rng(rows)
-    columns = {"weight": pa.array(np.ones(rows, np.float32))}
-    singles = set(encoding.singles)
+    columns, singles = {}, set(encoding.singles)
     for feature in encoding.looked_up:
         size = encoding.tables[feature.table].rows
         if feature.name in singles:

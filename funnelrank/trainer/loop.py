@@ -102,11 +102,11 @@ class _Loop:
         return summary
 
     def _start_reading(self, reading: ExitStack) -> Iterator[Turn]:
-        job, team = self._job, self._team
-        encoder = Encoder(self._setup.encoding, job.graph, job.data.weight)
+        job, team, sampling = self._job, self._team, self._job.data.negative_sampling
+        encoder = Encoder(self._setup.encoding, job.graph, job.data.weight, always_weighs=sampling is not None)
         steps = range(self._progress.step, self._last_step)
         reader = encoder.reader(self._setup.train)
-        rows = training_rows(reader, self._schedule, steps, team.rank, team.size, job.data.negative_sampling)
+        rows = training_rows(reader, self._schedule, steps, team.rank, team.size, sampling)
         return lockstep(team, reading.enter_context(batches_ahead(rows, encoder)), encoder, self._count)
 
     def _train(self) -> None:

@@ -24,7 +24,7 @@ from funnelrank.trainer.team import Team
 
 log = logging.getLogger(__name__)
 _MOST_TRIES = 30
-_KEPT_FOR_FUSING = ("own/", "joint/", "side/", "weight")
+_KEPT_FOR_FUSING = ("own/", "joint/", "side/")
 
 
 def load_best(network: Network, run: RunFolder, also: Callable[[Location], object] | None = None) -> Saved:
@@ -70,6 +70,7 @@ def predicted_rows(scoring: Scoring, most: int, team: Team) -> tuple[pa.Table, S
     for scored in score(network, scoring.encoder, scoring.data, first_of_each(scoring.data, most)):
         source = scored.batch.source
         kept = {name: source[name] for name in source.schema.names if name.startswith(_KEPT_FOR_FUSING)}
+        kept["weight"] = scored.batch.weight[: scored.batch.rows]
         mine.append(pa.table(kept | {f"predicted/{name}": scored.own[:, at] for at, name in enumerate(names)}))
     rows = pa.concat_tables(mine).combine_chunks()
     return pa.concat_tables([rows, *team.to_leader(rows)]), checkpoint

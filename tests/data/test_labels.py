@@ -89,3 +89,26 @@ def test_a_label_is_derived_from_its_column_and_a_null_is_not_observed(label, x,
 def test_a_label_that_does_not_fit_its_task_is_refused(task, x, message):
     with pytest.raises(BadColumn, match=message):
         targets({"t": task}, x=x)
+
+
+@pytest.mark.parametrize("orphans", ["ignore", "imply"])
+@pytest.mark.parametrize(
+    "child",
+    [
+        {"label": "b"},
+        {"label": "b", "kind": "amount", "where": "c"},
+        {"label": {"column": "b", "at_least": 2}},
+        {"label": {"column": "b", "over": "c"}, "kind": "rate"},
+        {"label": {"column": "b", "clip": [0.25, 0.5]}, "kind": "rate"},
+    ],
+    ids=str,
+)
+def test_true_and_false_are_the_labels_one_and_zero(child, orphans):
+    tasks = chain(**child, orphans=orphans)
+    bits = {name: np.arange(19) >> at & 1 for at, name in enumerate("abc")}
+    flags, numbers = (
+        targets(tasks, **{name: pa.array(each.astype(kind))[3:] for name, each in bits.items()}) for kind in (bool, int)
+    )
+    for task in tasks:
+        for part in ("own", "joint", "orphan"):
+            assert_array_equal(getattr(flags[task], part), getattr(numbers[task], part), strict=True)

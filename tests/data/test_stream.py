@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from funnelrank.data.prefetch import read_ahead
 from funnelrank.data.reader import Reader
 from funnelrank.data.schedule import Order, Schedule, default_lanes
 from funnelrank.data.stream import scoring_rows, training_rows
+from funnelrank.errors import UserError
 from funnelrank.job.sources import NegativeSampling, Source
 from tests.logs import funnel, set_up, small_job, write
 
@@ -133,7 +135,7 @@ def test_little_text_is_decoded_at_once_however_large_the_window(tmp_path, optio
     manifest, decoded = scan([Source(path=[str(tmp_path)])], "data"), []
 
     def encode(rows):
-        decoded.append((len(rows), rows.nbytes))
+        decoded.append((len(rows), rows["url"].nbytes))
         return pa.record_batch({"id": np.zeros(len(rows), np.int32)})
 
     schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=4096, lanes=1, window=window))
@@ -161,6 +163,44 @@ def test_a_row_group_read_whole_is_encoded_as_one_read_in_chunks(tmp_path, kind,
     whole, chunked = list(reader.read(pieces, rows_held=len(text))), list(reader.read(pieces))
     assert (len(whole), len(chunked)) == (3 if kind == pa.string_view() else 1, 3)
     assert pa.Table.from_batches(whole).equals(pa.Table.from_batches(chunked))
+
+
+def test_a_row_group_read_whole_may_lack_an_optional_column_and_use_another_twice(tmp_path):
+    numbers = np.arange(20_000)
+    log = {"ms": numbers % 90, "click": numbers % 3 == 0, "tags": numbers.reshape(-1, 1).tolist(), "tags.list": numbers}
+    write(log, tmp_path / "train" / "a.parquet")
+    write(log | {"new": numbers}, tmp_path / "train" / "b.parquet")
+    features = {"ms": "number", "new": {"type": "id", "optional": True}, "listed": {"type": "id", "columns": "tags.*"}}
+    tasks = {"click": {"label": "click"}}
+    setup = set_up(small_job(tmp_path, features=features, tasks=tasks))
+    reader, pieces = Encoder(setup.encoding, setup.job.graph, "ms").reader(setup.train), setup.train.pieces()
+    whole, chunked = list(reader.read(pieces, rows_held=len(numbers))), list(reader.read(pieces))
+    assert (len(whole), len(chunked)) == (2, 4)
+    assert pa.Table.from_batches(whole).equals(pa.Table.from_batches(chunked))
+
+
+def test_a_row_group_read_whole_holds_one_decoded_column_and_those_that_are_reused(tmp_path):
+    write(dict.fromkeys(names := list("abcdefgh"), np.arange(100_000)), tmp_path / "a.parquet")
+    manifest, before, held = scan([Source(path=[str(tmp_path)])], "data"), pa.total_allocated_bytes(), []
+
+    def encode(rows):
+        assert rows["a"] is rows["a"]
+        held.extend((pa.total_allocated_bytes() - before) // column.nbytes for column in map(rows.__getitem__, names))
+        return pa.record_batch({"a": rows["a"]})
+
+    list(Reader(manifest, names, encode, reused={"a"}).read(manifest.pieces(), rows_held=100_000))
+    assert held == [1, *[2] * 7]
+
+
+@pytest.mark.parametrize("rows_held", [0, 20_000], ids=["in chunks", "whole"])
+def test_a_damaged_page_is_blamed_on_its_file_and_row_group(tmp_path, rows_held):
+    write({"x": np.arange(20_000)}, file := tmp_path / "a.parquet", write_page_checksum=True)
+    manifest, octets = scan([Source(path=[str(tmp_path)])], "data"), bytearray(file.read_bytes())
+    octets[pq.read_metadata(file).row_group(0).column(0).data_page_offset + 1000] ^= 1
+    file.write_bytes(octets)
+    reader = Reader(manifest, ["x"], lambda rows: pa.record_batch({"x": rows["x"]}))
+    with pytest.raises(UserError, match=r"a\.parquet: row group 0 cannot be read as Parquet .*checksum"):
+        list(reader.read(manifest.pieces(), rows_held))
 
 
 def test_the_order_of_rows_is_the_one_that_stored_runs_go_on_in(tmp_path):
