@@ -50,7 +50,7 @@ class Batch:
     rows: int
     """With no padding."""
     source: pa.RecordBatch
-    """The encoded rows, with no padding. From the training stream, only the columns that a `Block` keeps in Arrow."""
+    """The encoded rows, with no padding. In training and serving it has only some columns, and with none, no rows."""
     bags: Mapping[str, Bags]
     singles: np.ndarray | None  # [Encoding.singles, batch]
     """Those features' ids once more, as one matrix, unless some are missing."""
