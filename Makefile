@@ -49,7 +49,8 @@ $(VENV): $(LOCK) pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint $(LOCK) torch
 	$(BIN)/pip install --quiet --no-deps --requirement $(LOCK)
-	$(BIN)/pip install --quiet --no-deps --editable .
+	@# In the default mode, a Python started beside the clone would import the clone's folder as an empty package.
+	$(BIN)/pip install --quiet --no-deps --config-settings editable_mode=compat --editable .
 	touch $@
 
 # The servers that the tests run against, as PROGRAM:PACKAGE. One that is on PATH will do.

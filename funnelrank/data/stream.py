@@ -46,7 +46,7 @@ def training_rows(
     workers: int,
     sampling: NegativeSampling | None = None,
 ) -> Generator[list[Block], None, None]:
-    """For each step, this worker's slice of the global batch, which may be empty. `sampling` needs a column of weights."""
+    """For each step, this worker's slice of the global batch, which may be empty. `sampling` needs weights."""
     span = schedule.order.span
     slots = share(span, worker, workers)
     for segment, wanted in schedule.segments(steps.start, steps.stop):
