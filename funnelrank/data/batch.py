@@ -92,7 +92,7 @@ def as_batch(columns: Encoded | pa.RecordBatch | Block, rows: int, source: pa.Re
     singles = _stacked(columns, encoder.single_columns, rows, np.int32)
     is_full = not singles.size or singles.item(singles.argmin()) != MISSING  # a cheaper call than min
     bags: Mapping[str, Bags] = (
-        _FullBags(singles, encoder.single_places, present)
+        _FullBags(singles, encoding.singles, present)
         if is_full
         else dict(zip(encoding.singles, map(_present, singles), strict=True))
     )

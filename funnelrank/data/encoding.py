@@ -47,19 +47,19 @@ class Encoding(Stored):
         return [feature for feature in self.looked_up if not isinstance(feature, History)]
 
     @cached_property
-    def singles(self) -> list[str]:
-        """The features that look up one id in a row at most."""
-        return [
+    def singles(self) -> dict[str, int]:
+        """The features that look up one id in a row at most, each with its place among them."""
+        names = [
             each.name
             for each in self.features
             if isinstance(each, Number) or (isinstance(each, Keys) and not each.is_list)
         ]
+        return {name: at for at, name in enumerate(names)}
 
     @cached_property
     def lists(self) -> list[str]:
         """The other features that look ids up."""
-        singles = set(self.singles)
-        return [each.name for each in self.looked_up if each.name not in singles]
+        return [each.name for each in self.looked_up if each.name not in self.singles]
 
     @cached_property
     def histories(self) -> list[History]:
@@ -143,10 +143,6 @@ class Encoder:
     def selection(self) -> Selection:
         required = {column: key for column, key, optional in self._needs if not optional}
         return Selection(self.columns | required, self.columns.keys() - required.keys(), trained=self.serving)
-
-    @cached_property
-    def single_places(self) -> dict[str, int]:
-        return {name: at for at, name in enumerate(self.encoding.singles)}
 
     @cached_property
     def single_columns(self) -> list[str]:

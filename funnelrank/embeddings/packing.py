@@ -14,7 +14,7 @@ from funnelrank.embeddings.transfer import to_device
 class Packer:
     def __init__(self, names: list[str], encoding: Encoding, device: torch.device) -> None:
         self.names, self._device = names, device
-        singles = {name: at for at, name in enumerate(encoding.singles)}
+        singles = encoding.singles
         self._are_single = singles.keys() >= set(names)
         self._places = slice(None) if names == list(singles) else [singles[name] for name in names if name in singles]
 

@@ -42,7 +42,7 @@ class Tables:
         )
         self._table_names = {key: name for name, key in self._collections.table_keys.items()}
         self._pooled_keys = [self._collections.feature_keys[each.name] for each in encoding.pooled]
-        lists = sorted({each.name for each in encoding.pooled} - set(encoding.singles))
+        lists = sorted({each.name for each in encoding.pooled} - encoding.singles.keys())
         self._lists = {self._collections.feature_keys[name]: name for name in lists}
         self._history_names = [each.name for each in encoding.histories]
         self.pooled_histories = set(self._history_names) & set(self._collections.features.get(BAGS, ()))

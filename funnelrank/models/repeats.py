@@ -41,7 +41,7 @@ class FewValued:
     """The features that repeat enough in batches of `rows`. All are of one width, so that one product serves."""
 
     def __init__(self, encoding: Encoding, blocks: Sequence[Block], rows: int) -> None:
-        singles = set(encoding.singles)
+        singles = encoding.singles
         tables = {each.name: encoding.tables[each.table] for each in encoding.pooled if each.name in singles}
         # One more for "missing", and a vocabulary has its row for the unknown too.
         values = {name: 1 + (len(t.values) + 1 if isinstance(t, Vocabulary) else t.rows) for name, t in tables.items()}

@@ -15,10 +15,10 @@ _LONGEST_BAG = 4
 def probe(encoding: Encoding, rows: int, longest_history: int) -> Batch:
     """Some values are missing, and some lists empty."""
     random = np.random.default_rng(rows)
-    columns, singles = {}, set(encoding.singles)
+    columns = {}
     for feature in encoding.looked_up:
         size = encoding.tables[feature.table].rows
-        if feature.name in singles:
+        if feature.name in encoding.singles:
             ids = np.where(random.random(rows) < 0.1, MISSING, random.integers(size, size=rows))
             columns[f"ids/{feature.name}"] = pa.array(ids.astype(np.int32))
             continue
