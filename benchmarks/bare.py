@@ -11,9 +11,9 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice
 from torch import Tensor, nn
 
 from benchmarks.race import DEVICE
-from funnelrank.data.batch import Batch
-from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.planning import HAS_GPU_KERNELS
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
 
 Step = Callable[[int], object]
 TABLES = DEVICE if HAS_GPU_KERNELS else torch.device("cpu")

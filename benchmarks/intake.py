@@ -17,7 +17,7 @@ import funnelrank
 from benchmarks.race import command_line
 from benchmarks.record import record
 from benchmarks.workloads import EXAMPLES
-from funnelrank.data.simulator import FIRST_DAY, generate
+from funnelrank.simulator import FIRST_DAY, generate
 
 SHOP = EXAMPLES / "shop" / "job.yaml"
 FILES, COLUMNS = 20_000, 1000

@@ -20,16 +20,16 @@ from benchmarks import bare
 from benchmarks.race import DEVICE, command_line, race, standings, steps_per_second
 from benchmarks.record import record
 from benchmarks.workloads import WIDE_TABLES
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.columns import list_array
-from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.features import Keys
-from funnelrank.data.keymaps import Hashed
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.keymaps import Hashed
+from funnelrank.features.types import Keys
+from funnelrank.inference.network import Network
 from funnelrank.job.load import load_job
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
-from funnelrank.trainer.network import Network
-from funnelrank.trainer.team import Team
+from funnelrank.parquet.columns import list_array
+from funnelrank.workers.team import Team
 
 _MODES = ("forward", "forward and update")
 

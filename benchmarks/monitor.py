@@ -19,7 +19,7 @@ from prometheus_client import exposition
 from benchmarks import workloads
 from benchmarks.race import command_line
 from benchmarks.record import record
-from funnelrank.trainer.monitor.monitor import Monitor
+from funnelrank.trainer.telemetry.monitor import Monitor
 from tests.servers.processes import LOOPBACK, free_ports
 
 _USUAL_SCRAPE_SECONDS = 15

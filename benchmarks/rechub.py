@@ -12,9 +12,9 @@ from torch_rechub.trainers import MTLTrainer
 from torch_rechub.utils.data import PredictDataset, TorchDataset
 
 from benchmarks.race import DEVICE
-from funnelrank.data.batch import Batch
-from funnelrank.data.encoding import Encoding
-from funnelrank.data.features import History
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.types import History
 
 
 class Rechub:

@@ -22,13 +22,13 @@ import pyarrow.parquet as pq
 import funnelrank
 from benchmarks.race import command_line
 from benchmarks.record import record
-from funnelrank.data.manifest import scan
-from funnelrank.data.reader import Reader
-from funnelrank.data.schedule import Order, Schedule, default_lanes
-from funnelrank.data.stream import training_rows
 from funnelrank.job.sources import Source
 from funnelrank.job.training import Launch
 from funnelrank.launch.local import run_locally
+from funnelrank.parquet.manifest import scan
+from funnelrank.parquet.reader import Reader
+from funnelrank.stream.rows import training_rows
+from funnelrank.stream.schedule import Order, Schedule, default_lanes
 
 _IDS, _BATCH, _DIM = 8, 4096, 64
 

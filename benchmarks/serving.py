@@ -19,17 +19,17 @@ import funnelrank
 from benchmarks.race import command_line
 from benchmarks.record import record
 from benchmarks.workloads import EXAMPLES, REAL_DATA
-from funnelrank.data.batch import collate
-from funnelrank.data.encoding import Encoder
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder
+from funnelrank.inference.network import Network
+from funnelrank.inference.trained import load_best
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.fusion import output_columns, output_fields
 from funnelrank.serving.fusion_file import read_fusion
 from funnelrank.storage import locate
-from funnelrank.trainer.network import Network
-from funnelrank.trainer.team import Team
-from funnelrank.trainer.trained import load_best
+from funnelrank.workers.team import Team
 
 JOB = EXAMPLES / "kuairand" / "job.yaml"
 CANDIDATES = (1, 100, 1000)

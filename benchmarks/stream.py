@@ -18,14 +18,14 @@ import pyarrow.parquet as pq
 from benchmarks import workloads
 from benchmarks.race import command_line, race, standings, steps_per_second
 from benchmarks.record import record
-from funnelrank.data.batch import collate
-from funnelrank.data.columns import list_array
-from funnelrank.data.encoding import Encoder
-from funnelrank.data.manifest import scan
-from funnelrank.data.schedule import Schedule, choose_order
-from funnelrank.data.stream import training_rows
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder
 from funnelrank.launch.allocator import keep_freed_memory
+from funnelrank.parquet.columns import list_array
+from funnelrank.parquet.manifest import scan
 from funnelrank.storage import locate
+from funnelrank.stream.rows import training_rows
+from funnelrank.stream.schedule import Schedule, choose_order
 from tests.servers.proxy import slow_proxy
 from tests.servers.s3 import seaweedfs
 

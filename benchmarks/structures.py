@@ -11,14 +11,14 @@ import torch
 from benchmarks import workloads
 from benchmarks.race import command_line, race, standings, steps_per_second
 from benchmarks.record import record
-from funnelrank.data.batch import Batch
+from funnelrank.features.batch import Batch
+from funnelrank.inference.network import Network
 from funnelrank.job.load import load_job
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
 from funnelrank.models.sharing import STRUCTURES
-from funnelrank.trainer.network import Network
 from funnelrank.trainer.step import Stepper
-from funnelrank.trainer.team import Team
+from funnelrank.workers.team import Team
 
 
 def _train(network: Network, stepper: Stepper, batches: list[Batch], at: int) -> None:

@@ -19,8 +19,8 @@ from benchmarks import workloads
 from benchmarks.race import command_line, in_a_new_process, race, standings, steps_per_second
 from benchmarks.record import record
 from benchmarks.workloads import JobDict
-from funnelrank.data.batch import collate
-from funnelrank.data.encoding import Encoder
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder
 
 _MOST_STEPS_OF_A_RIVAL = 80
 _RECHUB_STEPS = 4

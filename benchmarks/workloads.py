@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 import yaml
 
 import funnelrank
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.fit import fit_encoding
-from funnelrank.data.manifest import scan
-from funnelrank.data.stream import scoring_rows
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.fit import fit_encoding
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import Source
+from funnelrank.parquet.manifest import scan
+from funnelrank.stream.rows import scoring_rows
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from funnelrank.data.fit import fit_encoding
-from funnelrank.data.manifest import scan
-from funnelrank.data.schedule import choose_order
+from funnelrank.features.fit import fit_encoding
 from funnelrank.job.load import load_job
+from funnelrank.parquet.manifest import scan
 from funnelrank.runs.folder import RunFolder, Setup
 from funnelrank.storage import locate
+from funnelrank.stream.schedule import choose_order
 
 
 def funnel(rows, seed=0):

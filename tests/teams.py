@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from funnelrank.data.batch import collate
-from funnelrank.data.encoding import Encoder
 from funnelrank.errors import Error
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
 from funnelrank.launch.process import joined

@@ -10,8 +10,8 @@ import numpy as np
 
 from funnelrank.baselines.inputs import Examples
 from funnelrank.baselines.trees import Labelled, Trees, boost
-from funnelrank.data.batch import Batch
 from funnelrank.evaluation.auc import ScoreCounts
+from funnelrank.features.batch import Batch
 from funnelrank.job.graph import TaskGraph
 
 log = logging.getLogger(__name__)

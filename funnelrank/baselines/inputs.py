@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from funnelrank.baselines.keys import KeyStatistics, owners
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.features import History, Keys
-from funnelrank.data.keymaps import Vocabulary
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.keymaps import Vocabulary
+from funnelrank.features.types import History, Keys
 from funnelrank.job.schema import Job
 
 _NUMBER, _CATEGORY = "q", "c"

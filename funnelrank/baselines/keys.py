@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from funnelrank.data.batch import Bags, Batch
+from funnelrank.features.batch import Bags, Batch
 
 _PRIOR_ROWS = 20.0
 

@@ -9,12 +9,12 @@ import numpy as np
 from funnelrank.baselines.funnel import Funnel, fit_funnel
 from funnelrank.baselines.inputs import Examples, Inputs, out_of_fold
 from funnelrank.baselines.trees import Labelled, Trees, boost
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.encoding import Encoder
-from funnelrank.data.manifest import Manifest
 from funnelrank.evaluation.metrics import Metrics
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
 from funnelrank.seeds import derive_seed
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ import logging
 import numpy as np
 
 from funnelrank.baselines.inputs import cells_in_a_row
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.encoding import Encoder
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.sample import read_sample
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.sample import read_sample
 
 log = logging.getLogger(__name__)
 _TRAINING_SCALE = 4

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from funnelrank.baselines.inputs import Examples
-from funnelrank.data.leaves import OBJECTIVES, import_xgboost
+from funnelrank.features.leaves import OBJECTIVES, import_xgboost
 
 _SETTINGS = {"eta": 0.1, "max_depth": 6, "min_child_weight": 5, "lambda": 10, "subsample": 0.8, "colsample_bytree": 0.8}
 _MOST_TREES = 1000

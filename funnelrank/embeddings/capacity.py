@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.collections import Collections
 from funnelrank.embeddings.planning import Cluster, plan_tables
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 
 _FLOAT_BYTES = 4

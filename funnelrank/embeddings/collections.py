@@ -11,7 +11,7 @@ from torchrec import (
     EmbeddingConfig,
 )
 
-from funnelrank.data.encoding import Encoding
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 
 BAGS = "bags"

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.data.batch import Bags
 from funnelrank.embeddings.transfer import to_device
+from funnelrank.features.batch import Bags
 from funnelrank.models.inputs import Inputs, Items
 
 

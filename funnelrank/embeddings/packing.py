@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.data.batch import Batch
-from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.transfer import to_device
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
 
 
 class Packer:

@@ -17,9 +17,9 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardMetadata
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.collections import Collections
 from funnelrank.errors import UserError
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.features import table_setting
 from funnelrank.job.schema import Job
 

@@ -9,10 +9,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBat
 from torch import nn
 from torchrec import KeyedJaggedTensor
 
-from funnelrank.data.batch import Batch
-from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.packing import Packer
 from funnelrank.embeddings.transfer import Kept, Sent, on
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
 
 
 class Exchange:

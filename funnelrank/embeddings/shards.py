@@ -21,6 +21,11 @@ class Shard(NamedTuple):
     tensor: Tensor
 
 
+def whole(name: str, tensor: Tensor) -> Shard:
+    """A tensor of which every worker holds the same copy."""
+    return Shard(name, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
+
+
 def fill(shard: Shard, table: str, seed: int) -> None:
     """Each weight is a function of the seed, the table and its place, however the table is sharded."""
     (top, left), (rows, columns) = shard.offsets, shard.tensor.shape

@@ -9,14 +9,14 @@ from torch.distributed import ProcessGroup
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingEnv
 
-from funnelrank.data.batch import Batch
-from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.collections import BAGS, Collections
 from funnelrank.embeddings.lookup import Lookup, as_items, as_means, as_one_item, sum_of
 from funnelrank.embeddings.planning import sharders
 from funnelrank.embeddings.senders import Exchange, Shortcut
 from funnelrank.embeddings.shards import Shard, fill
 from funnelrank.embeddings.transfer import Request, to_device
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.inputs import Inputs, Items
 
@@ -30,7 +30,7 @@ class Tables:
     def __init__(
         self, job: Job, encoding: Encoding, plan: Any, group: ProcessGroup, device: torch.device, by_item: bool
     ) -> None:
-        self._seed = job.run.seed
+        self.encoding, self._seed = encoding, job.run.seed
         self._collections = Collections(job, encoding, by_item)
         self._sharded = DistributedModelParallel(
             self._collections,

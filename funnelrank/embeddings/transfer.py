@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchrec import KeyedTensor
 
-from funnelrank.data.batch import Batch
+from funnelrank.features.batch import Batch
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from funnelrank.data.batch import Batch
-from funnelrank.data.hashing import splitmix64
 from funnelrank.evaluation.intervals import half_width
 from funnelrank.evaluation.measure import SLICE_THRIFT, Labels, Measure, read_labels
 from funnelrank.evaluation.slices import Slices
+from funnelrank.features.batch import Batch
+from funnelrank.features.hashing import splitmix64
 from funnelrank.job.graph import Output, TaskGraph
 from funnelrank.job.schema import HIGHER_IS_BETTER
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from funnelrank.data.batch import Batch
 from funnelrank.evaluation.auc import MOST_SCORES, ScoreCounts
 from funnelrank.evaluation.curves import calibration_curve, roc_curve
 from funnelrank.evaluation.gauc import MOST_ROWS, GroupSample
+from funnelrank.features.batch import Batch
 
 SLICE_THRIFT = 16
 """There may be many slices, so each holds this many times fewer scores and rows than the whole."""

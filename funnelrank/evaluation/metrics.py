@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from funnelrank.data.batch import Batch
 from funnelrank.evaluation.measure import SLICE_THRIFT, Measure, read_labels
 from funnelrank.evaluation.slices import Slices
+from funnelrank.features.batch import Batch
 from funnelrank.job.graph import TaskGraph
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from funnelrank.data.batch import Batch
-from funnelrank.data.columns import BadColumn
-from funnelrank.data.encoding import require_columns
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.reader import Reader
 from funnelrank.errors import UserError
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import require_columns
+from funnelrank.parquet.columns import BadColumn
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.reader import Reader
 
 _MOST_SLICES = 100
 

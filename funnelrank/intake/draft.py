@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from funnelrank.data.encoding import require_columns
-from funnelrank.data.manifest import Manifest
 from funnelrank.errors import UserError, listing
+from funnelrank.features.encoding import require_columns
 from funnelrank.intake.draft_features import DraftFeatures, draft_features
 from funnelrank.intake.draft_tasks import DraftTask, draft_task, parent_of
 from funnelrank.intake.partitions import calendar
@@ -18,6 +17,7 @@ from funnelrank.intake.profile import Profile, profile_columns
 from funnelrank.intake.signals import Leaks
 from funnelrank.job.load import load_job, parse_job
 from funnelrank.job.syntax import inline
+from funnelrank.parquet.manifest import Manifest
 
 _VALID_SHARE = 0.15
 # Those that GAUC is usually measured within, the most usual first.

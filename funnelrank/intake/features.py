@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from funnelrank.data.batch import Bags, Batch
-from funnelrank.data.columns import owners
-from funnelrank.data.encoding import AnyFeature, Encoding
-from funnelrank.data.features import History, Keys, Number, Vector
-from funnelrank.data.hashing import splitmix64
-from funnelrank.data.keymaps import MISSING, UNKNOWN, Hashed
+from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.encoding import AnyFeature, Encoding
+from funnelrank.features.hashing import splitmix64
+from funnelrank.features.keymaps import MISSING, UNKNOWN, Hashed
+from funnelrank.features.types import History, Keys, Number, Vector
 from funnelrank.intake.findings import Finding
 from funnelrank.intake.signals import Leaks, holds_candidate, key_codes, number_codes
 from funnelrank.job.schema import Job
+from funnelrank.parquet.columns import owners
 
 _SHIFT = 0.25
 _MORE_TWINS = 0.01

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from funnelrank.data.labels import observed
-from funnelrank.data.manifest import Manifest, blaming, scan
-from funnelrank.data.schedule import default_lanes
-from funnelrank.data.survey import feature_columns
 from funnelrank.errors import listing
+from funnelrank.features.labels import observed
+from funnelrank.features.survey import feature_columns
 from funnelrank.intake.findings import Finding, noting
 from funnelrank.intake.partitions import missing_partitions, unfinished_partitions
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import MAX_LANES
 from funnelrank.job.tasks import Task
+from funnelrank.parquet.manifest import Manifest, blaming, scan
+from funnelrank.stream.schedule import default_lanes
 
 
 def scan_job(job: Job) -> tuple[Manifest, Manifest | None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from funnelrank.data.batch import Batch
+from funnelrank.features.batch import Batch
 from funnelrank.intake.findings import Finding
 from funnelrank.job.schema import Job
 

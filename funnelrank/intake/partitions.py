@@ -10,11 +10,11 @@ from itertools import pairwise
 
 from pyarrow import fs
 
-from funnelrank.data.listing import SUCCESS, is_integer, partition_of
-from funnelrank.data.manifest import CONCURRENT_READS, Manifest
 from funnelrank.errors import listing
 from funnelrank.intake.findings import Finding
 from funnelrank.job.sources import Source
+from funnelrank.parquet.listing import SUCCESS, is_integer, partition_of
+from funnelrank.parquet.manifest import CONCURRENT_READS, Manifest
 from funnelrank.storage import Location
 
 _YEAR_MONTH_DAY = ("year", "month", "day")

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from funnelrank.data.columns import (
+from funnelrank.intake.signals import distinct_in_all, key_codes, number_codes
+from funnelrank.parquet.columns import (
     BadColumn,
     as_keys,
     as_lists,
@@ -21,11 +22,10 @@ from funnelrank.data.columns import (
     list_array,
     owners,
 )
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.reader import Reader
-from funnelrank.data.sample import read_sample
-from funnelrank.data.selection import Selection
-from funnelrank.intake.signals import distinct_in_all, key_codes, number_codes
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.reader import Reader
+from funnelrank.parquet.sample import read_sample
+from funnelrank.parquet.selection import Selection
 
 Kind = Literal["integers", "floats", "text", "time"]
 _CELLS_FOR_A_LIST = 16

@@ -3,15 +3,15 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.encoding import Encoder, Encoding, measuring_encoder
-from funnelrank.data.fit import fit_encoding, fit_features, require_labels
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.sample import read_sample
-from funnelrank.data.schedule import choose_order
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder, Encoding, measuring_encoder
+from funnelrank.features.fit import fit_encoding, fit_features, require_labels
 from funnelrank.intake import features, footers, funnel, tables
 from funnelrank.intake.findings import Finding, noting, worst_first
 from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.sample import read_sample
+from funnelrank.stream.schedule import choose_order
 
 _NO_FEATURES = Encoding(tables={}, features=[], label_means={}, negative_shares={})
 

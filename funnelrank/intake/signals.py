@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from funnelrank.data.columns import owners
-from funnelrank.data.statistics import fit_edges
 from funnelrank.evaluation.auc import ScoreCounts
+from funnelrank.features.statistics import fit_edges
+from funnelrank.parquet.columns import owners
 
 _GIVES_AWAY = 0.99
 _BINS = 256

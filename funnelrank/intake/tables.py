@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from funnelrank.data.batch import Batch
-from funnelrank.data.encoding import Encoding
-from funnelrank.data.keymaps import UNKNOWN, Hashed, Vocabulary
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import UNKNOWN, Hashed, Vocabulary
 from funnelrank.intake.findings import Finding
 from funnelrank.intake.signals import distinct_in_all
 

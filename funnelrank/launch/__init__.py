@@ -11,7 +11,7 @@ from funnelrank.launch.imports import TORCH, load
 from funnelrank.launch.stack import require_stack
 
 if TYPE_CHECKING:
-    from funnelrank.trainer.team import Team
+    from funnelrank.workers.team import Team
 
 T = TypeVar("T")
 Work = Callable[["Team"], T]

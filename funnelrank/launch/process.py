@@ -18,7 +18,7 @@ from funnelrank.launch import Work
 from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.launch.gloo import let_gloo_finish, quieten_gloo
 from funnelrank.launch.imports import TRAINER, load
-from funnelrank.trainer.team import Team
+from funnelrank.workers.team import Team
 
 T = TypeVar("T")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from funnelrank.data.schedule import share
+from funnelrank.stream.schedule import share
 
 
 def take_own_cores(rank: int, workers: int, cores_each: int) -> None:

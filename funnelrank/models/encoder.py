@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from funnelrank.data.encoding import Encoding
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.columns import Block, Select
 from funnelrank.models.histories import HistoryEncoder

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from funnelrank.data.features import GAP_BUCKETS
+from funnelrank.features.types import GAP_BUCKETS
 from funnelrank.job.features import Feature
 from funnelrank.models.activations import ACTIVATIONS
 from funnelrank.models.inputs import Items

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from funnelrank.data.encoding import Encoding
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.blueprint import Blueprint
 from funnelrank.models.columns import widths

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from funnelrank.data.batch import Bags
-from funnelrank.data.encoding import Encoding
-from funnelrank.data.keymaps import Vocabulary
+from funnelrank.features.batch import Bags
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import Vocabulary
 from funnelrank.models.columns import Block, Select
 from funnelrank.models.products import add_product
 

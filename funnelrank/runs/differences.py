@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from funnelrank.data.listing import partition_of
 from funnelrank.errors import listing
 from funnelrank.job.schema import Job
+from funnelrank.parquet.listing import partition_of
 
 # These do not change what a step computes. The data is compared by its files, not by its paths.
 _MAY_CHANGE = [

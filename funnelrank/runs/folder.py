@@ -5,17 +5,17 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.schedule import Order
 from funnelrank.errors import UserError, listing
+from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job import syntax
 from funnelrank.job.load import checked, parse_job
 from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs import documents
 from funnelrank.runs.checkpoints import Checkpoints, Saved
 from funnelrank.runs.differences import data_differences, job_differences
 from funnelrank.storage import Location
+from funnelrank.stream.schedule import Order
 
 _MANIFEST = "manifest.json"
 _EARLIER_LR = 0.001

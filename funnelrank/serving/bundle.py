@@ -17,9 +17,9 @@ import xxhash
 from pyarrow import fs
 from pydantic import TypeAdapter
 
-from funnelrank.data.encoding import Encoding
-from funnelrank.data.keymaps import Stored
 from funnelrank.errors import UserError, listing
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import Stored
 from funnelrank.job.load import checked
 from funnelrank.job.tasks import Task
 from funnelrank.runs import documents

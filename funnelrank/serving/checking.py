@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.encoding import Encoder
-from funnelrank.data.manifest import Manifest, Piece
-from funnelrank.data.stream import scoring_rows
 from funnelrank.errors import Error
 from funnelrank.evaluation.metrics import Metrics
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder
+from funnelrank.parquet.manifest import Manifest, Piece
 from funnelrank.serving.model import Model
 from funnelrank.serving.tables import Precision
+from funnelrank.stream.rows import scoring_rows
 
 # A share of the largest value looked up: what rounding can cost, with a little room.
 _ROUNDING: dict[Precision, float] = {"float32": 1e-5, "float16": 1e-3, "int8": 5e-3}

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.manifest import Manifest
+from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import Description
 from funnelrank.serving.fusion import Fusion

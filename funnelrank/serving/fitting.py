@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from funnelrank.data.labels import joint_column
 from funnelrank.errors import UserError
 from funnelrank.evaluation.auc import ScoreCounts
+from funnelrank.features.labels import joint_column
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.score import SCORE, Score
 from funnelrank.seeds import derive_seed

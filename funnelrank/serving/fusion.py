@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from funnelrank.data.keymaps import Stored
+from funnelrank.features.keymaps import Stored
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.score import SCORE
 from funnelrank.serving.calibration import Calibration

@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime
 import pyarrow as pa
 
-from funnelrank.data.batch import Batch, as_batch, collate
-from funnelrank.data.encoding import Encoder
+from funnelrank.features.batch import Batch, as_batch, collate
+from funnelrank.features.encoding import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.serving.bundle import opened, read_description
 from funnelrank.serving.fusion import output_columns, output_fields, served_tasks, side_columns

@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from funnelrank.data.batch import Batch, collate
-from funnelrank.data.columns import list_array
-from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.features import GAP_BUCKETS, History
-from funnelrank.data.keymaps import MISSING
+from funnelrank.features.batch import Batch, collate
+from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.keymaps import MISSING
+from funnelrank.features.types import GAP_BUCKETS, History
+from funnelrank.parquet.columns import list_array
 
 _LONGEST_BAG = 4
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from funnelrank.data.columns import BadColumn
 from funnelrank.errors import UserError
+from funnelrank.parquet.columns import BadColumn
 from funnelrank.serving.model import Model, load_model
 from funnelrank.storage import locate
 

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from funnelrank.data.batch import Bags, Batch
-from funnelrank.data.encoding import Encoding
-from funnelrank.data.keymaps import Table
 from funnelrank.errors import UserError
+from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import Table
 
 Precision = Literal["float32", "float16", "int8"]
 _CODES = {"float32": "F32", "float16": "F16", "int8": "I8"}

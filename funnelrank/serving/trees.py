@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from funnelrank.data.keymaps import Stored
-from funnelrank.data.leaves import import_xgboost
+from funnelrank.features.keymaps import Stored
+from funnelrank.features.leaves import import_xgboost
 
 _DEPTH = 3
 _SETTINGS = {"eta": 0.05, "max_depth": _DEPTH, "min_child_weight": 20, "lambda": 10, "nthread": 1}

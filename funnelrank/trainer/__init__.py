@@ -1,1 +1,1 @@
-"""The loop, the objective, loss balancing and checkpoints. It knows only `torch.distributed`."""
+"""The training loop and its step."""

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
 
-from funnelrank.data.encoding import Encoding
 from funnelrank.embeddings.capacity import Part, planned_parts
 from funnelrank.embeddings.planning import RESERVED, Cluster
 from funnelrank.errors import UserError
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.ranker import Ranker
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.shards import Shard
+from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.job.schema import Job
 from funnelrank.models.ranker import Ranker
-from funnelrank.trainer.network import whole
 
 
 class DenseOptimizer:

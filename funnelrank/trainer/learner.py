@@ -12,14 +12,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from funnelrank.data.batch import collate
-from funnelrank.data.encoding import Encoder
 from funnelrank.errors import Error, UserError
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder
+from funnelrank.inference.network import Network
 from funnelrank.models.inputs import Inputs, Items
 from funnelrank.models.layers import Linear
 from funnelrank.models.products import goes_to_onednn
 from funnelrank.models.ranker import Outputs
-from funnelrank.trainer.network import Network
 
 log = logging.getLogger(__name__)
 # Compiling takes about a minute and saves a tenth of a step or more. On a CPU, a step's cost is its arithmetic:

@@ -11,27 +11,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from funnelrank.data.batch import Batch
-from funnelrank.data.encoding import Encoder
-from funnelrank.data.schedule import Schedule
-from funnelrank.data.stream import training_rows
+from funnelrank.checkpoint import dcp
+from funnelrank.checkpoint.warm_start import layout, take_over
 from funnelrank.errors import Stopped
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoder
+from funnelrank.inference.network import Network
+from funnelrank.inference.validation import Validator
 from funnelrank.runs.checkpoints import Progress
 from funnelrank.runs.folder import Setup
-from funnelrank.trainer import dcp
-from funnelrank.trainer.diagnostics import cosines, gate_use
-from funnelrank.trainer.display import Display
+from funnelrank.stream.rows import training_rows
+from funnelrank.stream.schedule import Schedule
 from funnelrank.trainer.learner import matmul_precision
-from funnelrank.trainer.lockstep import Turn, batches_ahead, lockstep
-from funnelrank.trainer.monitor.monitor import Monitor, monitoring
-from funnelrank.trainer.network import Network
 from funnelrank.trainer.recorder import Recorder
 from funnelrank.trainer.step import Stepper
-from funnelrank.trainer.tally import MOST_DROPPED_IN_A_ROW
-from funnelrank.trainer.team import Team
-from funnelrank.trainer.tracing import Tracer
-from funnelrank.trainer.validation import Validator
-from funnelrank.trainer.warm_start import layout, take_over
+from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use
+from funnelrank.trainer.telemetry.display import Display
+from funnelrank.trainer.telemetry.monitor import Monitor, monitoring
+from funnelrank.trainer.telemetry.tally import MOST_DROPPED_IN_A_ROW
+from funnelrank.trainer.telemetry.tracing import Tracer
+from funnelrank.workers.lockstep import Turn, batches_ahead, lockstep
+from funnelrank.workers.team import Team
 
 # The cosines cost a backward pass for each task, so most lines of the log go without.
 _LINES_BETWEEN_COSINES = 10
@@ -64,7 +64,7 @@ class _Loop:
         if recorder.saved:
             dcp.load(self._stepper.state(), recorder.saved.folder, team)
         elif setup.warm_start:
-            take_over(self._network, self._stepper.state(), setup.warm_start)
+            take_over(setup.warm_start, self._network.tables, self._network.ranker, self._stepper.state(), team)
         else:
             self._network.tables.initialise()
         self._stepper.average.hand_back(weights_too=not recorder.saved)

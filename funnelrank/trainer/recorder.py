@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
+from funnelrank.checkpoint import dcp
 from funnelrank.embeddings.shards import Shard
 from funnelrank.errors import Error, UserError
 from funnelrank.runs import documents
@@ -12,8 +13,7 @@ from funnelrank.runs.checkpoints import Progress, Saved
 from funnelrank.runs.folder import Setup
 from funnelrank.runs.hold import hold
 from funnelrank.runs.journal import Journal
-from funnelrank.trainer import dcp
-from funnelrank.trainer.team import Team
+from funnelrank.workers.team import Team
 
 
 class Recorder:

@@ -4,18 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.data.batch import Batch
-from funnelrank.embeddings.shards import Shard
+from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.embeddings.transfer import Request, to_device
+from funnelrank.features.batch import Batch
+from funnelrank.inference.network import Network
 from funnelrank.seeds import derive_seed
 from funnelrank.trainer.average import Average
 from funnelrank.trainer.balancers import BALANCERS
 from funnelrank.trainer.balancers.base import Signals
 from funnelrank.trainer.dense_optimizer import DenseOptimizer
-from funnelrank.trainer.diagnostics import gram_matrix
 from funnelrank.trainer.learner import Learner
-from funnelrank.trainer.network import Network, whole
-from funnelrank.trainer.tally import Tally
+from funnelrank.trainer.telemetry.diagnostics import gram_matrix
+from funnelrank.trainer.telemetry.tally import Tally
 
 
 class Stepper:

@@ -6,14 +6,14 @@ from typing import Any
 
 from funnelrank.baselines.model import Baseline, fit_baseline
 from funnelrank.baselines.rows import hold_out, training_rows, validation_rows
-from funnelrank.data.encoding import Encoder
-from funnelrank.data.fit import fit_encoding
-from funnelrank.data.leaves import import_xgboost
-from funnelrank.data.manifest import Manifest, scan
 from funnelrank.errors import UserError
 from funnelrank.evaluation.metrics import one_class_warnings
+from funnelrank.features.encoding import Encoder
+from funnelrank.features.fit import fit_encoding
+from funnelrank.features.leaves import import_xgboost
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.seeds import derive_seed
 from funnelrank.workflows.held_out import DataLike, checked_encoder, scan_data
 

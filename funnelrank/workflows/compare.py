@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from funnelrank.data.batch import collate
-from funnelrank.data.encoding import Encoder, Encoding
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.reader import Reader
-from funnelrank.data.stream import Rows
 from funnelrank.errors import UserError, listing
 from funnelrank.evaluation.comparison import Paired, compare_rows
 from funnelrank.evaluation.slices import Slices
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.graph import Output, TaskGraph
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.reader import Reader
+from funnelrank.stream.rows import Rows
 from funnelrank.workflows.contenders import Contender, contender
 from funnelrank.workflows.held_out import DataLike, PathLike, if_present, scan_data, weight_if_present
 

@@ -7,13 +7,13 @@ from functools import partial
 
 import pyarrow as pa
 
-from funnelrank.data.batch import collate
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.writer import parquet_file
 from funnelrank.errors import UserError
+from funnelrank.features.batch import collate
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import is_bundle, opened, read_description
 from funnelrank.storage import Location, locate

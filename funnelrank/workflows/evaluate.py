@@ -14,7 +14,7 @@ from funnelrank.storage import locate
 from funnelrank.workflows.held_out import DataLike, PathLike, checked_encoder, job_for_scoring, scan_data
 
 if TYPE_CHECKING:
-    from funnelrank.trainer.team import Team
+    from funnelrank.workers.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,6 @@ def evaluate(
 
 
 def _work(scoring: Scoring, slices: Slices | None, team: "Team") -> dict[str, Any]:
-    from funnelrank.trainer import trained
+    from funnelrank.inference import trained
 
     return trained.evaluate(scoring, slices, team)

@@ -5,10 +5,10 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, get_args
 
-from funnelrank.data.manifest import Manifest, scan
 from funnelrank.errors import UserError, nearest
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
+from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import require_room
 from funnelrank.serving.export_request import Export
@@ -18,7 +18,7 @@ from funnelrank.storage import locate
 from funnelrank.workflows.held_out import DataLike, PathLike, checked_encoder, job_for_scoring, scan_data
 
 if TYPE_CHECKING:
-    from funnelrank.trainer.team import Team
+    from funnelrank.workers.team import Team
 
 
 def export(
@@ -63,6 +63,6 @@ def _own_data(job: Job) -> tuple[str, Manifest]:
 
 
 def _work(asked: Export, team: "Team") -> dict[str, Any]:
-    from funnelrank.trainer import exporting
+    from funnelrank.inference import exporting
 
     return exporting.export(asked, team)

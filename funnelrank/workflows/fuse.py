@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from funnelrank.data.encoding import measuring_encoder
-from funnelrank.data.leaves import import_xgboost
 from funnelrank.errors import UserError
+from funnelrank.features.encoding import measuring_encoder
+from funnelrank.features.leaves import import_xgboost
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
 from funnelrank.job.score import Score
@@ -21,7 +21,7 @@ from funnelrank.storage import locate
 from funnelrank.workflows.held_out import DataLike, PathLike, job_for_scoring, scan_data, weight_if_present
 
 if TYPE_CHECKING:
-    from funnelrank.trainer.team import Team
+    from funnelrank.workers.team import Team
 
 log = logging.getLogger(__name__)
 _MOST_ROWS = 500_000
@@ -66,7 +66,7 @@ def _job_and_score(run: RunFolder, overrides: list[str]) -> tuple[Job, Score]:
 
 
 def _work(scoring: Scoring, score: Score, team: "Team") -> dict[str, Any]:
-    from funnelrank.trainer import trained
+    from funnelrank.inference import trained
 
     rows, checkpoint = trained.predicted_rows(scoring, _MOST_ROWS, team)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from funnelrank.data.encoding import Encoder, Encoding, measuring_encoder
-from funnelrank.data.manifest import Manifest, scan
 from funnelrank.errors import UserError
+from funnelrank.features.encoding import Encoder, Encoding, measuring_encoder
 from funnelrank.job.load import checked, load_job
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import Source, Sources
+from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
-from funnelrank.data.manifest import scan
 from funnelrank.errors import UserError
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.launch.stack import require_stack
-from funnelrank.workflows.warm_start import plan_start
+from funnelrank.parquet.manifest import scan
+from funnelrank.runs.start import plan_start
 
 
 def plan(

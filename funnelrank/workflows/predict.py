@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from funnelrank.data.batch import collate
-from funnelrank.data.encoding import Encoder, require_columns
-from funnelrank.data.listing import would_list
-from funnelrank.data.manifest import Manifest
-from funnelrank.data.writer import parquet_file
 from funnelrank.errors import UserError
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder, require_columns
 from funnelrank.launch import Work, is_follower, launch
+from funnelrank.parquet.listing import would_list
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.serving.bundle import is_bundle
 from funnelrank.serving.fusion import Fusion, output_fields, side_columns
@@ -23,7 +23,7 @@ from funnelrank.storage import Location, locate
 from funnelrank.workflows.held_out import DataLike, PathLike, as_sources, job_for_scoring, scan_data
 
 if TYPE_CHECKING:
-    from funnelrank.trainer.team import Team
+    from funnelrank.workers.team import Team
 
 
 def predict(
@@ -106,6 +106,6 @@ def _kept_fields(columns: list[str], outputs: list[pa.Field], manifest: Manifest
 
 
 def _work(scoring: Scoring, fusion: Fusion | None, out: Location, scratch: Location, team: "Team") -> int:
-    from funnelrank.trainer import trained
+    from funnelrank.inference import trained
 
     return trained.predict(scoring, fusion, out, scratch, team)

@@ -2,9 +2,9 @@
 
 from itertools import chain, groupby
 
-from funnelrank.data.simulator import generate
-from funnelrank.data.writer import parquet_file
 from funnelrank.errors import UserError
+from funnelrank.parquet.writer import parquet_file
+from funnelrank.simulator import generate
 from funnelrank.storage import locate
 from funnelrank.workflows.held_out import PathLike
 

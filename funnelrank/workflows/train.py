@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from funnelrank.data.encoding import Encoder
-from funnelrank.data.sample import read_sample
-from funnelrank.data.schedule import choose_order
+from funnelrank.features.encoding import Encoder
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import footer_findings, scan_job
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
 from funnelrank.launch.stack import require_stack
+from funnelrank.parquet.sample import read_sample
 from funnelrank.runs.folder import RunFolder, Setup
+from funnelrank.runs.start import plan_start
 from funnelrank.storage import locate
+from funnelrank.stream.schedule import choose_order
 from funnelrank.workflows.held_out import checked_encoder
-from funnelrank.workflows.warm_start import plan_start
 
 if TYPE_CHECKING:
-    from funnelrank.trainer.team import Team
+    from funnelrank.workers.team import Team
 
 log = logging.getLogger(__name__)
 

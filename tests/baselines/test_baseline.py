@@ -11,7 +11,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import funnelrank
-from funnelrank.data import sample
+from funnelrank.parquet import sample
 from tests.logs import funnel, small_job, snapshot, write
 
 CLICK = {"click": {"label": "click"}}

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from funnelrank.baselines.keys import KeyStatistics
-from funnelrank.data.batch import Bags
+from funnelrank.features.batch import Bags
 
 
 def test_a_keys_statistics_match_a_case_worked_by_hand():

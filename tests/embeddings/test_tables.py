@@ -6,7 +6,7 @@ from torch import nn
 from funnelrank import UserError
 from funnelrank.embeddings.planning import Cluster, on_devices, plan_tables
 from funnelrank.embeddings.shards import Shard, fill
-from funnelrank.trainer.network import Network
+from funnelrank.inference.network import Network
 from tests.logs import set_up, small_job, write
 from tests.teams import lone_team, whole_batch
 

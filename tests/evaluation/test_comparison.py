@@ -3,9 +3,9 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from funnelrank.data.batch import collate
-from funnelrank.data.encoding import Encoder, Encoding
 from funnelrank.evaluation.comparison import Paired, compare_rows
+from funnelrank.features.batch import collate
+from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from funnelrank.data.hashing import splitmix64
 from funnelrank.evaluation.auc import ScoreCounts
 from funnelrank.evaluation.gauc import GroupSample
+from funnelrank.features.hashing import splitmix64
 
 
 def counted(scores, labels, weights, **options):

@@ -12,9 +12,9 @@ import torch
 
 import funnelrank
 from funnelrank.embeddings.planning import HAS_GPU_KERNELS
+from funnelrank.inference.network import Network
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
-from funnelrank.trainer.network import Network
 from funnelrank.trainer.step import Stepper
 from tests.logs import columns, funnel, set_up, small_job, write
 from tests.teams import largest_difference, whole_batch

@@ -10,8 +10,8 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.data.simulator import generate
 from funnelrank.intake.signals import distinct_in_all
+from funnelrank.simulator import generate
 from tests.logs import small_job, write
 from tests.programs import job_file, run
 

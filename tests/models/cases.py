@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from funnelrank.data.encoding import Encoding
-from funnelrank.data.features import GAP_BUCKETS, History, Keys, Number
-from funnelrank.data.keymaps import Direct
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import Direct
+from funnelrank.features.types import GAP_BUCKETS, History, Keys, Number
 from funnelrank.job.load import load_job
 from funnelrank.models.inputs import Inputs, Items
 from funnelrank.models.ranker import Ranker

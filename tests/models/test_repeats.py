@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from funnelrank.data.batch import Bags
+from funnelrank.features.batch import Bags
 from funnelrank.models.inputs import Inputs
 from funnelrank.models.ranker import Ranker
 from tests.models.cases import DIM, TASKS, Case

@@ -7,7 +7,7 @@ from scipy.stats import entropy
 from sklearn.metrics import log_loss
 
 import funnelrank
-from funnelrank.trainer.diagnostics import cosines, gate_use, gram_matrix
+from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use, gram_matrix
 from tests.logs import columns, funnel, journal, small_job, write
 from tests.models.cases import TASKS, Case
 from tests.teams import lone_team

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 import funnelrank
 from funnelrank import Error, UserError
-from funnelrank.trainer.monitor.page import METRICS
+from funnelrank.trainer.telemetry.page import METRICS
 from tests.k8s.manifests import ALERTS, K8S, ROOT
 from tests.logs import funnel, journal, small_job, write
 from tests.programs import job_file, started, wait_for

@@ -8,7 +8,7 @@ import pytest
 import funnelrank
 from funnelrank import UserError
 from funnelrank.cli.capacity import as_plan
-from funnelrank.trainer.network import Network
+from funnelrank.inference.network import Network
 from tests.logs import funnel, set_up, small_job, write
 from tests.programs import COMMAND, job_file
 from tests.teams import lone_team

@@ -1,0 +1,1 @@
+"""Saving and loading tensors, and warm starts."""

@@ -1,0 +1,137 @@
+"""Fills a new run's weights and optimizer state from another run's checkpoint, matching by name."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funnelrank.checkpoint import dcp
+from funnelrank.embeddings.shards import Shard, whole
+from funnelrank.embeddings.tables import Tables
+from funnelrank.errors import UserError, listing
+from funnelrank.features.keymaps import UNKNOWN, Vocabulary
+from funnelrank.models.gates import Weighing
+from funnelrank.models.ranker import Ranker
+from funnelrank.runs.folder import WarmStart
+from funnelrank.workers.team import Team
+
+log = logging.getLogger(__name__)
+_Places = dict[tuple[str, int], int]
+"""Along one axis, where the nth row or column of each named run is."""
+
+
+def layout(ranker: Ranker) -> dict[str, Any]:
+    """What a checkpoint's marker says of the matrices whose rows or columns have names."""
+    rows = {
+        f"{path}.{parameter}": {name: [at, at + 1] for at, name in enumerate(names)}
+        for path, module in ranker.named_modules()
+        if isinstance(module, Weighing)
+        for parameter, names in module.row_names.items()
+    }
+    return {"output_rows": rows, "input_columns": ranker.input_columns()}
+
+
+def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Shard], team: Team) -> None:
+    """What the checkpoint lacks keeps its initial value, except in a matrix that it has: there it is zero."""
+    folder = source.checkpoint.folder
+    stored, old_layout = team.lead(lambda: (dcp.shapes(folder), source.checkpoint.marker()))
+    new_layout = layout(ranker)
+    tables.initialise(but=source.encoding.tables)
+    direct, moves = [], []
+    for shard in state:
+        kind, _, path = shard.name.partition("/")
+        shape = stored.get(shard.name)
+        if shape is None or kind == "tally":
+            continue
+        if kind in ("dense", "dense_optimizer") and shape and shard.shape:
+            axes = [
+                [_places(each[key].get(path.partition("/")[0])) for key in ("output_rows", "input_columns")]
+                for each in (old_layout, new_layout)
+            ]
+            moves.append(_Move.between(whole(shard.name, shard.tensor.new_empty(shape)), shard, *axes))
+        elif shape == shard.shape:  # a table's sums have another shape under another optimizer, and start anew
+            direct.append(shard)
+    dcp.load([*direct, *(move.old for move in moves)], folder, team)
+    for move in moves:
+        move.apply()
+    _start_new_values_as_unknown(source, tables, team)
+    # A worker holds only some of the tables.
+    everywhere = team.each(lambda: {shard.name: shard.shape for shard in state})
+    if team.is_leader:
+        _list_the_rest(stored, {name: shape for each in everywhere for name, shape in each.items()})
+
+
+def _places(ranges: dict[str, list[int]] | None) -> _Places | None:
+    if ranges is None:
+        return None
+    return {(name, at - start): at for name, (start, stop) in ranges.items() for at in range(start, stop)}
+
+
+@dataclass(frozen=True)
+class _Move:
+    """Copies a stored tensor into a live one. For each axis that has names, `axes` pairs their places."""
+
+    old: Shard
+    new: Tensor
+    axes: dict[int, tuple[list[int], list[int]]]
+
+    @classmethod
+    def between(cls, old: Shard, new: Shard, before: list[_Places | None], after: list[_Places | None]) -> "_Move":
+        axes, expected = {}, list(old.shape)
+        for axis, (was, now) in enumerate(zip(before, after, strict=True)):
+            if was is None or now is None:
+                continue
+            in_both = {name for name, _ in was} & {name for name, _ in now}
+            if resized := sorted({name for name, _ in was.keys() ^ now.keys()} & in_both):
+                raise _refusal(f"{new.name} reads {listing(resized)} at another width than before")
+            kept = [key for key in now if key in was]
+            axes[axis], expected[axis] = ([was[key] for key in kept], [now[key] for key in kept]), new.shape[axis]
+        if tuple(expected) != new.shape:
+            raise _refusal(f"{new.name} had the shape {list(old.shape)}, and now has {list(new.shape)}")
+        return cls(old, new.tensor, axes)
+
+    def apply(self) -> None:
+        moved = self.old.tensor
+        for axis, places in self.axes.items():
+            sources, targets = (torch.tensor(each, dtype=torch.int64, device=moved.device) for each in places)
+            zeros = moved.new_zeros((*moved.shape[:axis], self.new.shape[axis], *moved.shape[axis + 1 :]))
+            moved = zeros.index_copy_(axis, targets, moved.index_select(axis, sources))
+        self.new.copy_(moved)
+
+
+def _refusal(what: str) -> UserError:
+    return UserError(
+        f"run.warm_start: {what}, so its weights cannot be kept. Undo the change to the model's widths or to the "
+        "sequence's settings, or train without run.warm_start."
+    )
+
+
+def _start_new_values_as_unknown(source: WarmStart, tables: Tables, team: Team) -> None:
+    """The earlier model gave these values the unknown row, so its predictions for them hold too."""
+    added = {
+        f"table/{name}": (new, len(old.values) + 1, len(new.values) + 1)
+        for name, new in tables.encoding.tables.items()
+        if isinstance(old := source.encoding.tables.get(name), Vocabulary) and isinstance(new, Vocabulary)
+        if len(new.values) > len(old.values)
+    }
+    if not added:
+        return
+    unknown = {
+        name: Shard(name, (table.rows, table.dim), (UNKNOWN, 0), torch.empty(1, table.dim))
+        for name, (table, _, _) in added.items()
+    }
+    dcp.load(list(unknown.values()), source.checkpoint.folder, team)
+    for shard in tables.weights():
+        if shard.name in added:
+            (top, left), (_, first, stop) = shard.offsets, added[shard.name]
+            row = unknown[shard.name].tensor[:, left : left + shard.tensor.shape[1]]
+            shard.tensor[max(first - top, 0) : max(stop - top, 0)].copy_(row)
+
+
+def _list_the_rest(stored: dict[str, tuple[int, ...]], live: dict[str, tuple[int, ...]]) -> None:
+    reshaped = {name for name, shape in live.items() if name.startswith("table") and stored.get(name) != shape}
+    for fate, names in {"start anew": (live.keys() - stored) | reshaped, "are left out": stored.keys() - live}.items():
+        if shown := sorted(name for name in names if not name.startswith(("dense_optimizer/", "tally/"))):
+            log.info("Warm start: these %s: %s.", fate, listing(shown, most=50))

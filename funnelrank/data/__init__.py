@@ -1,1 +1,0 @@
-"""Parquet manifest and stream, encoding, and the simulator. No torch."""

@@ -1,0 +1,1 @@
+"""Fitting an encoding, and turning logged rows and labels into a batch. No torch."""

@@ -1,0 +1,89 @@
+"""How each kind of table turns values into its row numbers. `MISSING` looks nothing up."""
+
+from functools import cached_property
+from itertools import repeat
+from typing import Annotated, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel, ConfigDict, Field
+
+from funnelrank.features.hashing import hash_to_rows
+from funnelrank.parquet.columns import KeyKind, as_keys, is_null
+
+MISSING = -1
+UNKNOWN = 0
+_FEW_KEYS = 512
+
+
+class Stored(BaseModel):
+    """A part of `encoding.json`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class _Table(Stored):
+    name: str
+    rows: int
+    dim: int
+
+
+class _KeyedTable(_Table):
+    keys: KeyKind
+
+    def rows_of(self, name: str, column: pa.Array) -> np.ndarray:
+        if self.keys == "text" and pa.types.is_dictionary(column.type) and len(column.dictionary) < len(column):
+            rows = np.append(self.rows_of(name, column.dictionary), np.int32(MISSING))
+            return rows.take(column.indices.cast(pa.int32()).fill_null(-1).to_numpy())
+        # FBGEMM folds an id that is out of range on to a real row, so the range is guaranteed here.
+        return self._rows(as_keys(name, column, self.keys))
+
+    def _rows(self, keys: pa.Array) -> np.ndarray:
+        rows = self._find(keys).astype(np.int32, copy=False)
+        if keys.null_count:
+            rows[is_null(keys)] = MISSING
+        return rows
+
+    def _find(self, keys: pa.Array) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Hashed(_KeyedTable):
+    kind: Literal["hashed"] = "hashed"
+
+    def _find(self, keys: pa.Array) -> np.ndarray:
+        return hash_to_rows(keys, self.name, self.rows)
+
+
+class Vocabulary(_KeyedTable):
+    """Row 0 is for unknown values. The rows after the last value are reserved for growth."""
+
+    kind: Literal["vocabulary"] = "vocabulary"
+    values: list[int] | list[str]
+
+    @cached_property
+    def _known(self) -> pa.Array:
+        return pa.array(self.values, pa.int64() if self.keys == "integers" else pa.large_binary())
+
+    @cached_property
+    def _row_of(self) -> dict[int | bytes | None, int]:
+        return {None: MISSING} | {key: row for row, key in enumerate(self._known.to_pylist(), UNKNOWN + 1)}
+
+    def _rows(self, keys: pa.Array) -> np.ndarray:
+        if len(keys) > max(_FEW_KEYS, len(self.values) // 4):
+            return super()._rows(keys)
+        # Arrow hashes the whole vocabulary anew on each call, which would cost a request more than its own keys do.
+        return np.fromiter(map(self._row_of.get, keys.to_pylist(), repeat(UNKNOWN)), np.int32, len(keys))
+
+    def _find(self, keys: pa.Array) -> np.ndarray:
+        return np.asarray(pc.index_in(keys, self._known).fill_null(UNKNOWN - 1).to_numpy() + 1)
+
+
+class Direct(_Table):
+    """A table whose one feature works out the row itself: a number's bin, or a tree's leaf."""
+
+    kind: Literal["direct"] = "direct"
+
+
+Table = Annotated[Hashed | Vocabulary | Direct, Field(discriminator="kind")]

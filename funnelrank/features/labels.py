@@ -1,0 +1,158 @@
+"""From label columns to what each task learns from and is measured on."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from funnelrank.job.graph import TaskGraph
+from funnelrank.job.tasks import Label, Task
+from funnelrank.parquet.columns import (
+    BadColumn,
+    KeyKind,
+    Logged,
+    as_flags,
+    as_keys,
+    as_numbers,
+    is_null,
+    key_kind,
+    plain,
+)
+
+_LARGEST_AMOUNT = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """One task's labels. NaN marks a row that does not count."""
+
+    own: np.ndarray
+    """On the rows where the parent happened."""
+    joint: np.ndarray
+    """On all rows: zero wherever an ancestor is known not to have happened."""
+    orphan: np.ndarray
+    """1 for an event whose parent did not happen, and 0 elsewhere."""
+
+
+def labels_of(graph: TaskGraph) -> dict[str, Label]:
+    """Each label and condition, under its key in the job."""
+    return {
+        f"tasks.{name}.{key}": label
+        for name, task in graph.tasks.items()
+        for key, label in (("label", task.label), ("where", task.where))
+        if label
+    }
+
+
+def joint_column(task: str, encoded: Container[str]) -> str:
+    """Which of the encoded columns has the task's label on all rows. With no parent, that is its own."""
+    return joint if (joint := f"joint/{task}") in encoded else f"own/{task}"
+
+
+def read_targets(graph: TaskGraph, rows: Logged) -> dict[str, Targets]:
+    labels = {name: observed(name, task, rows) for name, task in graph.tasks.items()}
+    inside = {name: _condition(name, task.where, rows) for name, task in graph.tasks.items() if task.where}
+    for name in reversed(graph.parents_first):  # so that an implied parent can imply its own
+        if name in inside:
+            labels[name] = np.where(inside[name], labels[name], np.nan)
+        if (task := graph.tasks[name]).given and task.orphans == "imply":
+            labels[task.given] = np.where(labels[name] > 0, 1.0, labels[task.given])
+    targets = {}
+    for name, task in graph.tasks.items():
+        if not task.given:
+            own = labels[name].astype(np.float32)
+            targets[name] = Targets(own, own, np.broadcast_to(np.float32(0), len(rows)))
+            continue
+        reached, cut_off = np.ones(len(rows), bool), np.zeros(len(rows), bool)
+        for ancestor in graph.chains[name][:-1]:
+            reached &= labels[ancestor] == 1
+            cut_off |= labels[ancestor] == 0
+        orphan = cut_off & (labels[name] > 0)
+        if task.orphans == "error" and orphan.any():
+            raise BadColumn(
+                f'label "{task.label.column}" holds an event of task "{name}" where "{task.given}" did not '
+                f"happen. Mend the log, or set tasks.{name}.orphans to ignore or imply."
+            )
+        own = np.where(reached, labels[name], np.nan).astype(np.float32)
+        joint = np.where(cut_off & inside.get(name, True), np.float32(0), own)
+        targets[name] = Targets(own, joint, orphan.astype(np.float32))
+    return targets
+
+
+def observed(name: str, task: Task, rows: Logged) -> np.ndarray:
+    """One task's label as it was logged, whatever its parent did."""
+    values, column = _evaluate(task.label, rows), task.label.column
+    if values.dtype == bool:  # which suits every kind
+        return values
+    if task.kind == "binary":
+        fits, need = (values == 0) | (values == 1), "binary"
+        cure = f"Use label: {{column: {column}, at_least: 1}}, or another kind."
+    elif task.kind == "rate":
+        fits, need = (values >= 0) & (values <= 1), "a rate, from 0 to 1"
+        cure = "Add clip: [0, 1] to the label."
+    else:
+        fits, need = (values >= 0) & (values <= _LARGEST_AMOUNT), "an amount, finite and not negative"
+        cure = "Add clip: [0, HIGHEST] to the label, or write null where it is unknown."
+    if not fits.all() and (bad := ~fits & ~np.isnan(values)).any():
+        raise BadColumn(f'label "{column}" holds {values[bad][0]:g}, but task "{name}" is {need}. {cure}')
+    return values
+
+
+def _condition(name: str, where: Label, rows: Logged) -> np.ndarray:
+    values = _evaluate(where, rows)
+    if (bad := (values != 0) & (values != 1) & ~np.isnan(values)).any():
+        raise BadColumn(
+            f'column "{where.column}" holds {values[bad][0]:g}, but tasks.{name}.where must be true or false. '
+            "Add equals, one_of or at_least."
+        )
+    return np.asarray(values == 1)
+
+
+def _evaluate(label: Label, rows: Logged) -> np.ndarray:
+    column = plain(rows[label.column])
+    if label.choices:
+        return _is_among(label, column)
+    if not (label.over or label.clip) and label.at_least is None and (flags := as_flags(column)) is not None:
+        return flags
+    if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        raise BadColumn(
+            f'column "{label.column}" holds text. Say which text counts: {{column: {label.column}, equals: TEXT}}.'
+        )
+    values = as_numbers(label.column, column)
+    if label.over:
+        divisor = as_numbers(label.over, rows[label.over])
+        with np.errstate(all="ignore"):
+            values = np.where(divisor == 0, np.nan, values / divisor)
+    if label.at_least is not None:
+        return np.where(np.isnan(values), np.nan, values >= _as_stored(label.at_least, label, column))
+    return np.clip(values, label.clip[0], label.clip[1]) if label.clip else values
+
+
+def _as_stored(number: float, label: Label, column: pa.Array) -> float:
+    """0.7 in a float32 column is not the job file's 0.7, so the job's is rounded as the column's was."""
+    if pa.types.is_floating(column.type) and not label.over:
+        return float(np.array(number, np.dtype(f"float{column.type.bit_width}")))
+    return number
+
+
+def _is_among(label: Label, column: pa.Array) -> np.ndarray:
+    name, choices = label.column, label.choices
+    wanted: KeyKind = "text" if isinstance(choices[0], str) else "integers"
+    if key_kind(name, column.type) not in (None, wanted):
+        cure = "Remove the quotes" if wanted == "text" else "Put the value in quotes"
+        raise BadColumn(f'column "{name}" holds {column.type}, which never equals {choices[0]!r}. {cure} in the job.')
+    if wanted == "text":
+        keys, among = as_keys(name, column, wanted), pa.array(choices, pa.large_binary())
+    elif any(
+        type(each) is int and 2**53 <= abs(each) < 2**64 for each in choices
+    ):  # floats would lose an id's low bits
+        bits = np.array([int(each) % 2**64 for each in choices if type(each) is int], np.uint64)
+        keys, among = as_keys(name, column, wanted), pa.array(bits.view(np.int64))
+    else:
+        values = as_numbers(name, column)
+        found = np.isin(values, [_as_stored(float(each), label, column) for each in choices])
+        return np.where(np.isnan(values), np.nan, found)
+    found = pc.is_in(keys, among).to_numpy(zero_copy_only=False)
+    return np.where(is_null(keys), np.nan, found)

@@ -1,0 +1,1 @@
+"""A model that is not being trained: scoring, validation and ONNX export."""

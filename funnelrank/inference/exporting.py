@@ -1,0 +1,85 @@
+"""What the workers do to export a run. All of them score a few rows, and the first writes the bundle."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from funnelrank.checkpoint import dcp
+from funnelrank.embeddings.shards import Shard
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
+from funnelrank.inference.network import Network
+from funnelrank.inference.onnx_model import named_inputs, write_onnx
+from funnelrank.inference.scoring import measure
+from funnelrank.inference.trained import load_best
+from funnelrank.parquet.sample import first_of_each
+from funnelrank.serving.bundle import drafting, write_description
+from funnelrank.serving.checking import Answer, auc_cost, check
+from funnelrank.serving.export_request import Export
+from funnelrank.serving.fusion_file import confirm_fusion
+from funnelrank.serving.model import Model
+from funnelrank.serving.probe import probe
+from funnelrank.serving.tables import write_tables
+from funnelrank.storage import Location
+from funnelrank.workers.team import Team
+
+# Rows, and the longest history. The first is traced, and the others show that no size was frozen in.
+_PROBES = ((16, 3), (1, 0), (300, 64))
+_MEASURED_ROWS = 500_000
+_BLOCK_BYTES = 2**26
+_MOST_BLOCKS = 64
+
+
+def export(asked: Export, team: Team) -> dict[str, Any]:
+    encoding, network = asked.encoding, Network(asked.job, asked.encoding, team, by_item=True)
+    with ExitStack() as draft:
+        paths = team.lead(lambda: draft.enter_context(drafting(asked.out)))
+
+        def copy_tables(checkpoint: Location) -> None:
+            with asked.out.reporting("be written"):
+                write_tables(paths["tables"], encoding.tables, asked.precision, _blocks(encoding, checkpoint))
+
+        saved = load_best(network, asked.run, copy_tables)
+        team.lead(partial(confirm_fusion, asked.run, saved, asked.fusion))
+        answers = [_answer(network, probe(encoding, *size)) for size in _PROBES]
+        if asked.measured_on:
+            rows = (*asked.measured_on, first_of_each(asked.measured_on[1], _MEASURED_ROWS))
+            of_run = measure(network, *rows)
+
+        def finish() -> dict[str, Any]:
+            with draft.pop_all():
+                write_description(paths["description"], asked.description(saved.progress.step))
+                write_onnx(network.ranker.cpu(), asked.job.graph, answers[0].inputs, paths["model"])
+                model = Model(paths)
+                return {
+                    "step": saved.progress.step,
+                    "tables": asked.precision,
+                    "bytes": sum(path.stat().st_size for path in paths.values()),
+                    "columns": model.schema.names,
+                    "largest_difference": max(check(model, each, asked.precision) for each in answers),
+                    "auc": auc_cost(model, *rows, of_run) if asked.measured_on else None,
+                }
+
+        return team.lead(finish)
+
+
+def _answer(network: Network, batch: Batch) -> Answer:
+    ranker = network.ranker.eval()
+    with torch.no_grad():
+        inputs = network.tables.lookup(network.tables.request(batch), network.team.device).inputs
+        own = ranker.predictions(ranker(inputs).logits)[0]
+    return Answer(batch, {name: each.cpu().numpy() for name, each in named_inputs(inputs).items()}, own.cpu().numpy())
+
+
+def _blocks(encoding: Encoding, checkpoint: Location) -> Iterator[tuple[str, int, np.ndarray]]:
+    """From the checkpoint, so that no worker is sent another's shard. Few, since a stored chunk is read whole."""
+    for name, table in encoding.tables.items():
+        size = max(_BLOCK_BYTES // (4 * table.dim), -(-table.rows // _MOST_BLOCKS))
+        for first in range(0, table.rows, size):
+            block = torch.empty(min(size, table.rows - first), table.dim)
+            dcp.load([Shard(f"table/{name}", (table.rows, table.dim), (first, 0), block)], checkpoint, None)
+            yield name, first, block.numpy()

@@ -1,0 +1,77 @@
+"""Runs a network over data without training it: to validate, to evaluate and to predict."""
+
+import logging
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from funnelrank.errors import Stopped
+from funnelrank.evaluation.metrics import Metrics
+from funnelrank.evaluation.slices import Slices
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoder
+from funnelrank.inference.network import Network
+from funnelrank.models.ranker import Outputs
+from funnelrank.parquet.manifest import Manifest, Piece
+from funnelrank.stream.rows import scoring_rows
+from funnelrank.workers.lockstep import batches_ahead, lockstep
+
+log = logging.getLogger(__name__)
+_SMALLEST_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Scored:
+    batch: Batch
+    outputs: Outputs
+    own: np.ndarray  # [rows, tasks], with no padding
+    joint: np.ndarray  # [rows, tasks]
+
+
+def score(network: Network, encoder: Encoder, manifest: Manifest, pieces: list[Piece]) -> Generator[Scored, None, None]:
+    """This worker's contiguous share of the pieces, in order."""
+    team = network.team
+    size = max(network.job.train.batch_size // team.size, _SMALLEST_BATCH)
+    rows = scoring_rows(encoder.reader(manifest), pieces, size, team.rank, team.size)
+    network.ranker.eval()
+    not_finite = 0
+    try:
+        with batches_ahead(rows, encoder) as batches:
+            for turn in lockstep(team, batches, encoder):
+                if turn.stop:
+                    raise Stopped("Stopped by a signal.")
+                with torch.no_grad():
+                    outputs = network.ranker(network.lookup(network.tables.request(turn.batch)).inputs)
+                    own, joint = network.ranker.predictions(outputs.logits[: turn.batch.rows])
+                not_finite += int((~own.isfinite()).any(1).sum())
+                yield Scored(turn.batch, outputs, own.cpu().numpy(), joint.cpu().numpy())
+    finally:
+        network.ranker.train()
+    if not_finite:
+        log.warning("%d row(s) have a prediction that is not finite.", not_finite)
+
+
+def measure(
+    network: Network,
+    encoder: Encoder,
+    manifest: Manifest,
+    pieces: list[Piece],
+    slices: Slices | None = None,
+    with_curves: bool = False,
+) -> dict[str, Any]:
+    """The metrics of all workers' rows, and `loss`: the tasks' losses, each times its `weight`."""
+    team, objective, tasks = network.team, network.objective, network.job.tasks.values()
+    metrics, sums = Metrics(network.job.graph, slices), np.zeros((2, len(tasks)))
+    for scored in score(network, encoder, manifest, pieces):
+        metrics.add(scored.batch, scored.own, scored.joint)
+        sums[0] += objective.losses(scored.outputs, scored.batch, np.ones(len(tasks))).cpu().numpy()
+        sums[1] += objective.weights(scored.batch)
+    for theirs in team.to_leader(metrics):
+        metrics.merge(theirs)
+    losses, weights = team.gather(sums.ravel()).sum(axis=0).reshape(sums.shape)
+    loss = float(losses / np.where(weights > 0, weights, 1) @ [task.weight for task in tasks])
+    curves = {"curves": team.lead(metrics.curves)} if with_curves else {}
+    return team.lead(metrics.result) | curves | {"loss": loss if np.isfinite(loss) and weights.any() else None}

@@ -1,0 +1,99 @@
+"""What the workers do with a trained run: evaluate it, or predict with it."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from funnelrank.checkpoint import dcp
+from funnelrank.errors import Error
+from funnelrank.evaluation.slices import Slices
+from funnelrank.inference.network import Network
+from funnelrank.inference.scoring import Scored, measure, score
+from funnelrank.parquet.sample import first_of_each
+from funnelrank.parquet.writer import join_files, parquet_file
+from funnelrank.runs.checkpoints import Saved
+from funnelrank.runs.folder import RunFolder, Scoring
+from funnelrank.serving.fusion import Fusion, output_columns, output_fields
+from funnelrank.serving.fusion_file import confirm_fusion
+from funnelrank.storage import Location
+from funnelrank.workers.team import Team
+
+log = logging.getLogger(__name__)
+_MOST_TRIES = 30
+_KEPT_FOR_FUSING = ("own/", "joint/", "side/")
+
+
+def load_best(network: Network, run: RunFolder, also: Callable[[Location], object] | None = None) -> Saved:
+    """Loads the run's best checkpoint. `also` is whatever else the first worker must read from its folder.
+
+    A job that is still training prunes its checkpoints. So one is chosen only now, and another if it goes meanwhile.
+    """
+    team = network.team
+    for _ in range(_MOST_TRIES):
+        saved = team.lead(run.checkpoints.best)
+        try:
+            dcp.load(network.weights(), saved.folder, team)
+            if also:
+                team.lead(partial(also, saved.folder))
+        except Error:
+            if team.lead(saved.is_pruned):
+                continue
+            raise
+        if not team.lead(run.summary.is_file) and team.is_leader:
+            which = "best" if saved.progress.best_step else "last"
+            log.warning("%s is unfinished: using step %d, its %s so far.", run.root, saved.progress.step, which)
+        return saved
+    raise Error(
+        f"{run.root}: is training, and removed {_MOST_TRIES} checkpoints in a row before they could be read. "
+        "Wait for it to finish, or train with a larger checkpoint.keep."
+    )
+
+
+def _load(scoring: Scoring, team: Team) -> tuple[Network, Saved]:
+    network = Network(scoring.job, scoring.encoder.encoding, team)
+    return network, load_best(network, scoring.run)
+
+
+def evaluate(scoring: Scoring, slices: Slices | None, team: Team) -> dict[str, Any]:
+    network, _ = _load(scoring, team)
+    return measure(network, scoring.encoder, scoring.data, scoring.data.pieces(), slices)
+
+
+def predicted_rows(scoring: Scoring, most: int, team: Team) -> tuple[pa.Table, Saved]:
+    """Labels, weights, side columns and `predicted/<task>` for about `most` rows. The first worker gets them all."""
+    names, mine = scoring.job.graph.names, []
+    network, checkpoint = _load(scoring, team)
+    for scored in score(network, scoring.encoder, scoring.data, first_of_each(scoring.data, most)):
+        source = scored.batch.source
+        kept = {name: source[name] for name in source.schema.names if name.startswith(_KEPT_FOR_FUSING)}
+        kept["weight"] = scored.batch.weight[: scored.batch.rows]
+        mine.append(pa.table(kept | {f"predicted/{name}": scored.own[:, at] for at, name in enumerate(names)}))
+    rows = pa.concat_tables(mine).combine_chunks()
+    return pa.concat_tables([rows, *team.to_leader(rows)]), checkpoint
+
+
+def predict(scoring: Scoring, fusion: Fusion | None, out: Location, scratch: Location, team: Team) -> int:
+    """Each worker writes its share of the rows under `scratch`, and the first one joins them."""
+    (network, checkpoint), graph = _load(scoring, team), scoring.job.graph
+    team.lead(partial(confirm_fusion, scoring.run, checkpoint, fusion))
+    schema = pa.schema([*scoring.encoder.keep, *output_fields(graph, fusion)])
+    parts = [out] if team.size == 1 else [scratch / f"part-{rank}.parquet" for rank in range(team.size)]
+
+    def columns(scored: Scored) -> pa.RecordBatch:
+        kept = [scored.batch.source[f"keep/{field.name}"] for field in scoring.encoder.keep]
+        own = dict(zip(graph.names, scored.own.T, strict=True))
+        predicted = output_columns(graph, fusion, own, scored.batch.source)
+        return pa.record_batch([*kept, *predicted], schema=schema)
+
+    with ExitStack() as stack:
+        write = team.alone(lambda: stack.enter_context(parquet_file(parts[team.rank], schema)))
+        for scored in score(network, scoring.encoder, scoring.data, scoring.data.pieces()):
+            team.alone(partial(write, columns(scored)))
+        team.alone(stack.close)
+    if team.size > 1:
+        team.lead(partial(join_files, parts, out, schema))
+    return scoring.data.rows

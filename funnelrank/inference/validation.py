@@ -1,0 +1,51 @@
+"""Validation, the best score so far, and early stopping."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from funnelrank.evaluation.metrics import one_class_warnings
+from funnelrank.features.encoding import measuring_encoder
+from funnelrank.inference.network import Network
+from funnelrank.inference.scoring import measure
+from funnelrank.job.schema import HIGHER_IS_BETTER
+from funnelrank.parquet.manifest import Manifest, cut
+from funnelrank.runs.checkpoints import Progress
+from funnelrank.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+class Validator:
+    def __init__(self, network: Network, manifest: Manifest) -> None:
+        self._network, self._manifest = network, manifest
+        self._encoder = measuring_encoder(network.job, network.encoding, manifest)
+        self._settings = network.job.train.validation
+        self._warned = not network.team.is_leader
+        self._pieces = manifest.pieces()
+        if (most := self._settings.max_rows) and most < manifest.rows:  # the same row groups every time
+            order = np.random.default_rng(derive_seed(network.job.run.seed, "valid")).permutation(len(self._pieces))
+            self._pieces = cut([self._pieces[at] for at in order], 0, most)
+
+    def validate(self, progress: Progress) -> dict[str, Any]:
+        """Measures the network, and notes in `progress` whether it is the best yet."""
+        result = measure(self._network, self._encoder, self._manifest, self._pieces, with_curves=True)
+        task, _, metric = self._settings.metric.rpartition(".")
+        score = result["tasks"][task][metric] if task else result["loss"]
+        sign = 1 if HIGHER_IS_BETTER.get(metric.removeprefix("joint_")) else -1
+        progress.validated_step = progress.step
+        if score is not None and (progress.best_score is None or sign * score > sign * progress.best_score):
+            progress.best_step, progress.best_score, progress.validations_since_best = progress.step, score, 0
+        elif progress.best_step is not None:
+            progress.validations_since_best += 1
+        if not self._warned:
+            self._warned = True
+            for warning in one_class_warnings(result):
+                log.warning("data.valid: %s", warning)
+            if score is None:
+                log.warning(
+                    "train.validate.metric: %s is undefined, so it picks no checkpoint.",
+                    self._settings.metric,
+                )
+        return result

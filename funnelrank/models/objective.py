@@ -1,0 +1,88 @@
+"""Each task's loss, as the task graph defines it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from funnelrank.features.batch import Batch
+from funnelrank.job.graph import TaskGraph
+from funnelrank.models.ranker import Outputs
+
+
+class Objective:
+    def __init__(self, graph: TaskGraph, label_means: dict[str, float]) -> None:
+        self._graph = graph
+        self._on_every_row = np.array([task.learns_from_product for task in graph.tasks.values()])
+        units = [label_means[name] if task.kind == "amount" else 1 for name, task in graph.tasks.items()]
+        self._units = np.array(units, np.float32)
+
+    def weights(self, batch: Batch) -> np.ndarray:
+        """[tasks]: the weight of the rows that count for each task. Its loss is a mean over those."""
+        return np.asarray(self._targets(batch)[1].sum(axis=0, dtype=np.float64))
+
+    def losses(self, outputs: Outputs, batch: Batch, totals: np.ndarray) -> Tensor:
+        """[tasks]: this batch's part of each loss. `totals` is `weights`, summed over the workers."""
+        labels, weights = self._targets(batch)
+        shares = (weights / np.where(totals > 0, totals, 1)).astype(np.float32)
+        arrays = np.stack([labels.T, shares.T, ~np.isnan(batch.own.T)])
+        label, share, reached = torch.from_numpy(arrays).to(outputs.logits.device)
+        logits = dict(zip(self._graph.names, outputs.logits.unbind(1), strict=True))
+        by_row = [
+            self._by_row(name, logits, label[at], reached[at], outputs.imputed.get(name))
+            for at, name in enumerate(self._graph.names)
+        ]
+        return (torch.stack(by_row) * share).sum(1)
+
+    def _targets(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        labels = np.where(self._on_every_row, batch.joint, batch.own)
+        counts = ~np.isnan(labels)
+        return np.where(counts, labels, np.float32(0)) / self._units, batch.weight[:, None] * counts
+
+    def _by_row(
+        self, name: str, logits: dict[str, Tensor], label: Tensor, reached: Tensor, imputed: Tensor | None
+    ) -> Tensor:
+        task, logit = self._graph.tasks[name], logits[name]
+        if task.kind == "amount":
+            # Weighted logistic regression (Covington et al., RecSys 2016): the best odds are the
+            # label's mean, and an outlier's gradient stays linear in its size.
+            return -label * logsigmoid(logit) - logsigmoid(-logit)
+        if task.loss == "mse":
+            return (logit.sigmoid() - label) ** 2
+        if not task.learns_from_product:
+            return _log_loss(logit, label)
+        ancestors = torch.stack([logits[link] for link in self._graph.chains[name][:-1]])
+        loss = _product_log_loss(
+            torch.cat([ancestors.detach() if task.stop_gradient else ancestors, logit[None]]), label
+        )
+        if not task.counterfactual:
+            return loss
+        propensity = ancestors.detach().sigmoid().prod(0).clamp(min=task.counterfactual.min_propensity)
+        return loss + task.counterfactual.weight * _counterfactual(
+            _log_loss(logit, label), reached / propensity, imputed
+        )
+
+
+def _log_loss(logit: Tensor, label: Tensor) -> Tensor:
+    return torch.nn.functional.binary_cross_entropy_with_logits(logit, label, reduction="none")
+
+
+def _product_log_loss(chain: Tensor, label: Tensor) -> Tensor:
+    """ESMM's loss on the product of a chain's probabilities; `chain` is [links, batch].
+
+    One minus the product is the sum, over the links, of passing all before it and failing there.
+    That needs no subtraction, so it stays exact at any logit.
+    """
+    passed = logsigmoid(chain).cumsum(0)
+    passed_before = torch.cat([torch.zeros_like(passed[:1]), passed[:-1]])
+    failed = (passed_before + logsigmoid(-chain)).logsumexp(0)
+    return -label * passed[-1] - (1 - label) * failed
+
+
+def _counterfactual(error: Tensor, inverse_propensity: Tensor, imputed: Tensor | None) -> Tensor:
+    """ESCM²'s estimate of the conditional loss on all rows (Wang et al., SIGIR 2022): IPW, or doubly robust."""
+    if imputed is None:
+        return error * inverse_propensity
+    # The square trains the imputation alone. Let into the task's tower, it would overweight the rare positives,
+    # whose loss is large, and raise every prediction.
+    return imputed + (error - imputed + (error.detach() - imputed) ** 2) * inverse_propensity

@@ -1,0 +1,79 @@
+"""How the wanted columns lie in one Parquet file. The footer tells, so nothing is decoded to find out."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from funnelrank.errors import UserError
+from funnelrank.parquet.columns import require_short
+from funnelrank.parquet.manifest import Manifest, keys_from_path, row_groups
+from funnelrank.parquet.selection import Column, Selection
+
+_BYTES = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
+_PLAIN_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+# Arrow cannot read the other encodings, which are deltas, as a dictionary.
+_DICTIONARY_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
+_MOST_TEXT_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Layout:
+    footer: pq.FileMetaData
+    found: dict[str, Column | None]
+    """By the name that each is wanted by."""
+    stored: list[str]
+    lists: dict[int, str]
+    """The wanted columns that hold lists, by their place in the footer."""
+    text: dict[int, str]
+    """Those that hold bytes, which can be of any size."""
+    constants: dict[str, pa.Scalar]
+    is_plain: bool
+    """No field of a struct is wanted, and all bytes are plain columns of text."""
+
+    def items_in_a_row(self, group: int) -> int:
+        described, items = self.footer.row_group(group), 0
+        for at, name in self.lists.items():
+            require_short(name, mean_length := described.column(at).num_values // described.num_rows)
+            items += mean_length
+        return items
+
+    def can_be_read_whole(self, group: int) -> bool:
+        """Column by column, with its text left as dictionaries, which are no larger than the footer says."""
+        text = list(map(self.footer.row_group(group).column, self.text))
+        return (
+            self.is_plain
+            and all(each.has_dictionary_page and _DICTIONARY_ENCODINGS.issuperset(each.encodings) for each in text)
+            and sum(each.total_uncompressed_size for each in text) <= _MOST_TEXT_BYTES
+        )
+
+
+def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
+    file, types = manifest.files[at], manifest.partition_types
+    with pq.ParquetFile(file.location.path, filesystem=file.location.filesystem) as parquet:
+        footer, schema = parquet.metadata, parquet.schema_arrow
+    if row_groups(footer) != file.groups:
+        raise UserError(f"{file.location}: changed while it was being read. Use data that is complete.")
+    keys = keys_from_path(file, schema)
+    found = selection.find(pa.schema([*schema, *(pa.field(key, types[key]) for key in keys)]))
+    stored = {column.stored_as: column for column in found.values() if column}
+    leaves = [
+        (place, leaf, name) for place, leaf in enumerate(footer.schema) for name in _names(leaf.path) if name in stored
+    ]
+    lists = {place: name for place, leaf, name in leaves if leaf.max_repetition_level}
+    text = {place: name for place, leaf, name in leaves if leaf.physical_type in _BYTES}
+    constants = {
+        key: pa.scalar(None if value is None else manifest.typed(key, value), types[key])
+        for key, value in file.partition.items()
+        if key in keys and key in stored
+    }
+    is_plain = all(len(each.path) == 1 for each in found.values() if each) and all(
+        stored[name].type in _PLAIN_TEXT for name in text.values()
+    )
+    return Layout(footer, found, sorted(stored.keys() - constants.keys()), lists, text, constants, is_plain)
+
+
+def _names(path: str) -> list[str]:
+    """Of a leaf, and of all that it lies in."""
+    parts = path.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]

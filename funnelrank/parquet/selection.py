@@ -1,0 +1,134 @@
+"""From the names that a job uses to the columns of a file, or of a table in memory."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from funnelrank.errors import listing, nearest
+from funnelrank.parquet.columns import BadColumn, as_lists, is_list, list_array
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column, a field of a struct, or one field of each struct in a list."""
+
+    path: tuple[str, ...]
+    type: pa.DataType
+    stored_as: str
+    """What to ask a Parquet reader for."""
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    def of(self, rows: pa.RecordBatch) -> pa.Array:
+        return _descend(self.name, rows[self.path[0]], self.path[1:])
+
+
+class Catalogue:
+    """The columns of one schema, by name."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._alike: dict[str, list[Column]] = {}
+        self.leaves: list[Column] = []
+        """The columns that have no fields of their own."""
+        for field in schema:
+            for column, is_leaf in _walk(field):
+                self._alike.setdefault(column.name.lower(), []).append(column)
+                if is_leaf:
+                    self.leaves.append(column)
+
+    def find(self, name: str) -> Column | None:
+        """The column of exactly this name, or else the only one that has it in another letter case."""
+        alike = self._alike.get(name.lower(), [])
+        exact = [column for column in alike if column.name == name]
+        if len(exact) > 1:
+            raise BadColumn(f'{len(exact)} columns are called "{name}". Rename all but one.')
+        if not exact and len(alike) > 1:
+            raise BadColumn(
+                f'"{name}" could be any of the columns {listing(each.name for each in alike)}, which differ only '
+                "in letter case. Write one of these names exactly, or rename the others."
+            )
+        return next(iter(exact or alike), None)
+
+    def spelling(self, column: Column) -> str:
+        """A name for the column that does not depend on the case that its writer chose, where it need not."""
+        return column.name if len(self._alike[column.name.lower()]) > 1 else column.name.lower()
+
+
+class Selection:
+    """The columns that are wanted, each with the key of the job that asks for it."""
+
+    def __init__(self, wanted: Mapping[str, str], optional: Collection[str] = (), trained: bool = False) -> None:
+        """Once the job is `trained`, a change to it cures nothing."""
+        self.wanted, self._optional, self._trained = wanted, optional, trained
+        self._last: tuple[pa.Schema, dict[str, Column | None]] | None = None
+
+    def find(self, schema: pa.Schema) -> dict[str, Column | None]:
+        """None stands for an optional column that is not there."""
+        if (last := self._last) is None or not last[0].equals(schema):
+            last = self._last = (schema, self._resolve(Catalogue(schema)))
+        return last[1]
+
+    def __call__(self, rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch:
+        """The wanted columns, under the names that they are wanted by."""
+        found = self.find(rows.schema)
+        if not (tops := list(dict.fromkeys(column.path[0] for column in found.values() if column))):
+            return pa.record_batch({name: pa.nulls(len(rows)) for name in found})
+        if isinstance(rows, pa.Table):
+            rows = _as_one_batch(rows.select(tops))
+        if all(column and len(column.path) == 1 for column in found.values()):
+            return rows.select([column.name for column in found.values() if column]).rename_columns(list(found))
+        return pa.record_batch({name: each.of(rows) if each else pa.nulls(len(rows)) for name, each in found.items()})
+
+    def _resolve(self, catalogue: Catalogue) -> dict[str, Column | None]:
+        found = {name: catalogue.find(name) for name in self.wanted}
+        features: dict[str, str] = {}
+        for name, column in found.items():
+            key = self.wanted[name]
+            if column is None and name not in self._optional:
+                known = nearest(name, (each.name for each in catalogue.leaves))
+                raise BadColumn(f'no column "{name}", which {key} needs. {known}{self._cure(key)}')
+            if column and key.startswith("features.") and (other := features.setdefault(column.name, name)) != name:
+                raise BadColumn(
+                    f'column "{column.name}" would be read as both "{other}" and "{name}", which differ only in '
+                    "letter case. Write both columns, or use one name."
+                )
+        return found
+
+    def _cure(self, key: str) -> str:
+        if self._trained:
+            return " Add it; null stands for a missing value."
+        if key.startswith(("features.", "tasks.")):
+            return f" If only some files have it, set {key}.optional: true."
+        return ""
+
+
+def _as_one_batch(table: pa.Table) -> pa.RecordBatch:
+    if len(batches := table.to_batches()) == 1:
+        return batches[0]
+    return pa.record_batch({name: table[name].combine_chunks() for name in table.column_names})
+
+
+def _walk(field: pa.Field, above: tuple[str, ...] = (), in_list: str | None = None) -> Iterator[tuple[Column, bool]]:
+    """The field and all that are inside it, each with whether it is a leaf. `in_list` names the list above."""
+    path, kind = (*above, field.name), field.type
+    stored_as = in_list or ".".join(path)
+    if is_list(kind) and pa.types.is_struct(kind.value_type) and not in_list:
+        inside, below = list(kind.value_type), stored_as
+    else:
+        inside, below = list(kind) if pa.types.is_struct(kind) else [], in_list or ""
+    yield Column(path, pa.large_list(kind) if in_list else kind, stored_as), not inside
+    for each in inside:
+        yield from _walk(each, path, below)
+
+
+def _descend(name: str, array: pa.Array, path: tuple[str, ...]) -> pa.Array:
+    if not path:
+        return array
+    if is_list(array.type):
+        lists = as_lists(name, array)
+        return list_array(lists.lengths, _descend(name, lists.items, path))
+    return _descend(name, pc.struct_field(array, array.type.get_field_index(path[0])), path[1:])

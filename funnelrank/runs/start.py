@@ -1,0 +1,61 @@
+"""What a new run starts from, with or without `run.warm_start`. It is settled before any worker starts."""
+
+import logging
+
+from funnelrank.errors import UserError, listing
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.fit import fit_encoding
+from funnelrank.features.growth import Earlier
+from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.runs.folder import RunFolder, WarmStart
+from funnelrank.storage import locate
+
+log = logging.getLogger(__name__)
+
+
+def plan_start(job: Job, data: Manifest) -> tuple[Encoding, WarmStart | None]:
+    """A new run's encoding. For a warm start it is the earlier run's, grown to fit, and comes with its checkpoint."""
+    if not job.run.warm_start:
+        return fit_encoding(job, data), None
+    source = RunFolder(locate(job.run.warm_start))
+    if source.root.resolved() == locate(job.run.dir).resolved():
+        raise UserError("run.warm_start: is run.dir itself. Give each day's run a folder of its own.")
+    try:
+        earlier, checkpoint = Earlier(source.job(), source.encoding()), source.checkpoints.best()
+    except UserError as error:
+        raise UserError(f"run.warm_start: {error}") from error
+    encoding = fit_encoding(job, data, earlier)
+    before, after = _plugin_inputs(earlier.job, earlier.encoding), _plugin_inputs(job, encoding)
+    for key in sorted(before.keys() & after.keys()):
+        if before[key] != after[key]:
+            raise UserError(
+                f"run.warm_start: {key} is a module of your own, whose input columns cannot be matched by name, and "
+                f"its features have changed: {listing(sorted(before[key] ^ after[key]))}. Undo that, or train "
+                "without run.warm_start."
+            )
+    log.info("Warm start from %s.", checkpoint.folder)
+    features = [{each.name for each in side.features} for side in (earlier.encoding, encoding)]
+    for kind, (old, new) in {"features": features, "tasks": [set(earlier.job.tasks), set(job.tasks)]}.items():
+        for change, names in {"added": new - old, "removed": old - new}.items():
+            if names:
+                log.info("Warm start: %s %s: %s.", kind, change, ", ".join(sorted(names)))
+    return encoding, WarmStart(checkpoint, earlier.encoding)
+
+
+def _plugin_inputs(job: Job, encoding: Encoding) -> dict[str, set[str]]:
+    """The features that each of the user's own modules reads directly."""
+    model = job.model
+    readers = {
+        f"model.experts.{owner}.{expert.name}": expert.features
+        for owner, experts in (model.experts or {}).items()
+        for expert in experts
+        if expert.is_plugin
+    }
+    if model.tower.is_plugin and model.sharing in ("embedding", "gated"):
+        readers["model.tower"] = None
+    ranked = [each for each in encoding.features if not job.features[each.source].role]
+    return {
+        key: {each.name for each in ranked if sources is None or each.source in sources}
+        for key, sources in readers.items()
+    }

@@ -1,0 +1,1 @@
+"""Which rows make up which batch, and how a worker gets them in time. No torch."""

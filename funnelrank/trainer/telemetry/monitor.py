@@ -1,0 +1,106 @@
+"""What the loop tells the monitor. Nothing here reads a tensor: it is given what the log has read already."""
+
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from funnelrank.errors import Error
+from funnelrank.features.batch import Batch
+from funnelrank.runs.checkpoints import Progress, Saved
+from funnelrank.runs.folder import Setup
+from funnelrank.trainer.telemetry.batch_counts import Census
+from funnelrank.trainer.telemetry.events import Events
+from funnelrank.trainer.telemetry.page import Page, Value
+from funnelrank.workers.team import Team
+
+
+@contextmanager
+def monitoring(setup: Setup, team: Team) -> Iterator["Monitor"]:
+    settings, page, events = setup.job.monitor, Page(str(setup.run.root), team.rank, team.device), None
+    with ExitStack() as stack:
+        if settings.port:
+            hosts = team.each(socket.gethostname)
+            port = settings.port + hosts[: team.rank].count(hosts[team.rank])
+            team.alone(lambda: stack.enter_context(page.served(settings.host or "127.0.0.1", port)))
+        if settings.tensorboard:
+            events = team.alone(lambda: Events(setup.run.root / "tensorboard") if team.is_leader else None)
+        if events:
+            stack.callback(events.close)
+        yield Monitor(setup, team, page, events)
+
+
+class Monitor:
+    """Every worker makes the same calls. What is true of the whole run is on the first one's page alone."""
+
+    def __init__(self, setup: Setup, team: Team, page: Page, events: Events | None) -> None:
+        self._run, self._settings, self._tasks = setup.run, setup.job.monitor, list(setup.job.tasks)
+        self._team, self._page, self._events = team, page, events
+        self._census = Census(setup.encoding, self._tasks)
+        page.values["lookups_total"] = self._census.lookups
+        # Set before the tables are made or loaded, so that a start which hangs counts as a stall.
+        self._show(last_step_timestamp_seconds=time.time(), end_timestamp_seconds=0, checkpoint_failures_total=0)
+
+    def begin(self, saved: Saved | None, planned_steps: int, totals: Mapping[str, Any]) -> None:
+        """Once the folder is held, and there is work to do."""
+        progress = saved.progress if saved else Progress()
+        if self._events:
+            self._events.begin(progress.step)
+        if self._settings.port:
+            starts, saved_at = self._team.lead(lambda: (self._run.count_start(), saved and saved.written_at()))
+            self._show(restarts_total=starts - 1, last_checkpoint_timestamp_seconds=saved_at or time.time())
+            self._show(planned_steps=planned_steps, steps_total=progress.step, rows_total=progress.rows)
+            self._show_totals(totals)
+
+    def stepped(self, progress: Progress, epoch: int, batch: Batch) -> None:
+        if self._settings.port:
+            self._page.observe(self._team.clock.seconds)
+            self._census.add(batch)
+            self._show(
+                steps_total=progress.step,
+                rows_total=progress.rows,
+                epoch=epoch,
+                last_step_timestamp_seconds=time.time(),
+            )
+
+    def logged(self, step: int, line: Mapping[str, Any]) -> None:
+        self._page.values.update(self._census.take_shares())
+        self._show(task_loss=line["loss"], task_weight=line["weight"], gradient_norm=line["gradient_norm"])
+        self._show(gate_entropy={gate: use["entropy"] for gate, use in line["gates"].items()})
+        self._show_totals(line)
+        self._record(step, line)
+
+    def validated(self, step: int, result: Mapping[str, Any]) -> None:
+        auc, calibration = (
+            {task: metrics.get(key) for task, metrics in result["tasks"].items()} for key in ("auc", "calibration")
+        )
+        self._show(validation_auc=auc, validation_calibration_ratio=calibration)
+        self._record(step, {"valid": result})
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        except Error:
+            self._show(checkpoint_failures_total=1)  # the first one ends the run
+            raise
+        self._show(checkpoint_duration_seconds=time.monotonic() - began, last_checkpoint_timestamp_seconds=time.time())
+        if self._settings.tensorboard:
+            self._team.lead(lambda: self._events.flush() if self._events else None)
+
+    def finished(self) -> None:
+        self._show(end_timestamp_seconds=time.time())
+
+    def _show_totals(self, totals: Mapping[str, Any]) -> None:
+        orphans = dict.fromkeys(self._tasks, 0) | totals["orphans"]
+        self._show(dropped_steps_total=totals["dropped_steps"], orphan_events_total=orphans)
+
+    def _show(self, **values: Value) -> None:
+        if self._team.is_leader:
+            self._page.values.update(values)
+
+    def _record(self, step: int, entries: Mapping[str, Any]) -> None:
+        if self._settings.tensorboard:
+            self._team.lead(lambda: self._events.record(step, entries) if self._events else None)

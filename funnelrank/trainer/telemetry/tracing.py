@@ -1,0 +1,39 @@
+"""`train.profile`: a PyTorch trace of some steps, for each worker."""
+
+import logging
+
+from torch.profiler import profile, supported_activities
+
+from funnelrank.runs.folder import Setup
+from funnelrank.workers.team import Team
+
+log = logging.getLogger(__name__)
+
+
+class Tracer:
+    def __init__(self, setup: Setup, team: Team) -> None:
+        self._team, self._file = team, setup.run.trace(team.rank)
+        self._first, self._last = setup.job.train.profile or (0, 0)
+        self._profile: profile | None = None
+
+    def before(self, step: int) -> None:
+        if self._first <= step <= self._last and not self._profile:
+            self._profile = profile(activities=supported_activities(), record_shapes=True)
+            self._profile.start()
+
+    def after(self, step: int, is_last: bool) -> None:
+        if (taken := self._profile) and (step == self._last or is_last):
+            self.close()
+            self._team.alone(lambda: self._write(taken))
+            if self._team.is_leader:
+                log.info("Wrote the trace %s. Perfetto opens it.", self._file)
+
+    def close(self) -> None:
+        if self._profile:
+            self._profile.stop()
+            self._profile = None
+
+    def _write(self, taken: profile) -> None:
+        self._file.parent.make_folder()
+        with self._file.writing() as draft:
+            taken.export_chrome_trace(str(draft))

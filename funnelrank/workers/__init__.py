@@ -1,0 +1,1 @@
+"""The process group, and keeping its workers in step."""

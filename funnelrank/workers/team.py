@@ -1,0 +1,108 @@
+"""The workers of one job, as one of them sees it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funnelrank.errors import Error
+from funnelrank.workers.clock import Clock
+
+T = TypeVar("T")
+
+
+class Team:
+    """Needs the default process group. Every worker calls these methods in the same order.
+
+    An `Error` must be raised on all workers or on none, or the rest would wait for the one that
+    left. So whatever can fail on one of them alone goes through `each`, `alone` or `lead`.
+    """
+
+    def __init__(self, device: torch.device, stop: threading.Event) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.device = device
+        self.stop = stop
+        """Set on any worker, it ends the work at a step that all agree on."""
+        self.clock = Clock()
+        self.group: Any = dist.group.WORLD
+        self.host_group: Any = dist.new_group(backend="gloo") if device.type == "cuda" else self.group
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Runs `work` on every worker, and gives all of them every result, or the first error."""
+        return [_unwrap(outcome) for outcome in self._exchange(_attempt(work))]
+
+    def alone(self, work: Callable[[], T]) -> T:
+        """Runs `work` on every worker. Each keeps its own result, but all share the first error."""
+        outcome = _attempt(work)
+        self.agree_on(outcome if isinstance(outcome, Error) else None)
+        return _unwrap(outcome)
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the first worker, and gives all of them its result or its error."""
+        outcome: list[Any] = [_attempt(work) if self.is_leader else None]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, 0, self.host_group)
+        result: T = _unwrap(outcome[0])
+        return result
+
+    def agree_on(self, failure: Error | None) -> None:
+        """Raises the first worker's failure, if any has one."""
+        for each in self._exchange(failure):
+            if each:
+                raise each
+
+    def _exchange(self, mine: T) -> list[T]:
+        everyone = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, mine, self.host_group)
+        return everyone
+
+    def to_leader(self, value: T) -> Iterator[T]:
+        """On the first worker, yields the others' values one at a time. It must be run to its end."""
+        if not self.is_leader:
+            dist.send_object_list([value], 0, self.host_group)
+            return
+        for rank in range(1, self.size):
+            received: list[Any] = [None]
+            dist.recv_object_list(received, rank, self.host_group)
+            yield received[0]
+
+    def gather(self, numbers: np.ndarray) -> np.ndarray:
+        """[workers, numbers], exchanged between the hosts: no GPU waits for it."""
+        if self.size == 1:
+            return numbers[None]
+        rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
+        dist.all_gather(list(rows), torch.from_numpy(numbers), self.host_group)
+        self.clock.charge("exchange")
+        return rows.numpy()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over workers, on the device."""
+        if self.size == 1:
+            return tensor
+        total = tensor.clone()
+        self.clock.charge("dense")
+        dist.all_reduce(total)
+        self.clock.charge("exchange")
+        return total
+
+
+def _attempt(work: Callable[[], T]) -> tuple[T] | Error:
+    try:
+        return (work(),)
+    except Error as error:
+        return error
+
+
+def _unwrap(outcome: tuple[T] | Error) -> T:
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome[0]
