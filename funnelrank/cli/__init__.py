@@ -1,5 +1,6 @@
 """The commands: each parses its arguments, calls one workflow, and prints."""
 
+import gc
 import sys
 
 from funnelrank.cli.commands import app
@@ -9,6 +10,8 @@ from funnelrank.launch import is_follower
 
 
 def main() -> None:
+    # Importing torch makes many lasting objects, which the collector would walk again and again, and at exit.
+    gc.set_threshold(100_000)
     log_to_stderr()
     try:
         app(prog_name="funnelrank")
@@ -16,3 +19,5 @@ def main() -> None:
         if not is_follower():
             print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    finally:
+        gc.freeze()

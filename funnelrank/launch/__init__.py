@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from funnelrank.errors import UserError
 from funnelrank.job.training import Launch
-from funnelrank.launch.imports import TORCH, load
 from funnelrank.launch.stack import require_stack
 
 if TYPE_CHECKING:
@@ -22,13 +21,11 @@ def launch(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
     """`prepare` runs once, before any worker starts, so that a user's mistake is never retried."""
     if "TORCHELASTIC_RUN_ID" in os.environ or _rank() is not None:
         require_stack()
-        load(TORCH)
         from funnelrank.launch.process import run_as_started
 
         return run_as_started(settings, prepare)
     work = prepare()
     require_stack()
-    load(TORCH)
     if settings.backend == "ray" or (settings.backend == "auto" and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ):
         try:
             from funnelrank.launch.ray_train import run_on_ray

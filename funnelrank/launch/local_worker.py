@@ -10,7 +10,6 @@ from pathlib import Path
 
 from funnelrank.console import log_to_stderr
 from funnelrank.errors import Error
-from funnelrank.launch.imports import TORCH, load
 
 
 def _end_with(launcher: int) -> None:
@@ -22,18 +21,14 @@ def _end_with(launcher: int) -> None:
 
 def _main(folder: Path, workers: int, launcher: int, rank: int) -> None:
     threading.Thread(target=_end_with, args=(launcher,), daemon=True).start()
-    load(TORCH)
     import torch.distributed as dist
 
     from funnelrank.launch.process import choose_device, joined
-    from funnelrank.launch.scheduling import take_own_cores
 
     settings, work, level = pickle.loads((folder / "work").read_bytes())
     log_to_stderr(level)
     store = dist.FileStore(str(folder / "store"), workers)
-    if (device := choose_device(settings, rank, workers)).type == "cpu":  # a GPU has cores that are nearer to it
-        take_own_cores(rank, workers, int(os.environ["OMP_NUM_THREADS"]))
-    with joined(device, store=store, rank=rank, world_size=workers) as team:
+    with joined(choose_device(settings, rank, workers), store=store, rank=rank, world_size=workers) as team:
         try:
             outcome = (work(team),)
         except Error as error:

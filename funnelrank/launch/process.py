@@ -16,8 +16,7 @@ from funnelrank.errors import UserError
 from funnelrank.job.training import Launch
 from funnelrank.launch import Work
 from funnelrank.launch.allocator import keep_freed_memory
-from funnelrank.launch.gloo import let_gloo_finish, quieten_gloo
-from funnelrank.launch.imports import TRAINER, load
+from funnelrank.launch.gloo import let_gloo_finish
 from funnelrank.workers.team import Team
 
 T = TypeVar("T")
@@ -84,10 +83,7 @@ def _team(device: torch.device) -> Iterator[Team]:
 def become_worker(device: torch.device, stop: threading.Event) -> Team:
     """Readies a process that has joined the default group, whichever launcher started it."""
     keep_freed_memory()
-    load(TRAINER)
-    team = Team(device, stop)
-    quieten_gloo()
-    return team
+    return Team(device, stop)
 
 
 @contextmanager
