@@ -1,4 +1,9 @@
-"""Several workers on this machine, through PyTorch's elastic process launcher."""
+"""Several workers on this machine, as PyTorch's elastic subprocesses, but without its agent (`elastic_launch`).
+
+The agent looks up the host's name and opens a store on every interface, even for a rendezvous in a file. It has one
+timeout for a stop, whose checkpoint must not be cut short, and for a crash, whose survivors can take none. It leaves
+its signal handlers in the caller's process, and its workers outlive it if it is killed.
+"""
 
 import logging
 import os
