@@ -11,6 +11,7 @@ from funnelrank.intake.findings import Finding, noting, worst_first
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.sample import read_sample
+from funnelrank.runs.start import settled
 from funnelrank.stream.schedule import choose_order
 
 _NO_FEATURES = Encoding(tables={}, features=[], label_means={}, negative_shares={})
@@ -27,6 +28,7 @@ def check_job(job: Job) -> dict[str, Any]:
     report = _Report()
     with noting(report.findings, "files"):
         train, valid = footers.scan_job(job)
+        job = settled(job, train)
         for name, data in (("train", train), ("valid", valid)):
             report.data |= {name: {"files": len(data.files), "rows": data.rows}} if data else {}
         report.findings += [*footers.footer_findings(job, train, valid), *footers.starved_workers(job, train)]

@@ -92,7 +92,7 @@ class Job(Section):
             self.score.fitted_to(self.graph)
         if all(task.stop_gradient or not task.weight for task in self.tasks.values()):
             raise Mistake("tasks", "all have stop_gradient or no weight, so the tables would never train.")
-        if (self.data.lanes or 0) > self.train.batch_size:
+        if (self.data.lanes or 0) > self.train.batch_size:  # every default batch is over MAX_LANES
             raise Mistake("data.lanes", "cannot be more than train.batch_size: each lane feeds every batch.")
         return self
 

@@ -125,6 +125,7 @@ class Section(BaseModel):
         for key in sorted(among):
             if getattr(self, key) is None:
                 setattr(self, key, defaults.get(key))
+                self.model_fields_set.discard(key)  # the job still leaves it out
             elif key not in defaults:
                 raise Mistake(key, f"would be ignored: {why_not(key)}. Remove it.")
 

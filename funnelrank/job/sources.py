@@ -91,7 +91,8 @@ class Data(Section):
     """How many places in the data are read at once. Workers beyond this number decode the same rows. Default: from the
     data and the batch size."""
     shuffle_rows: Count | None = None
-    """How many rows all the lanes together hold for shuffling. Default: 262,144, or fewer if rows are wide."""
+    """How many rows all the lanes together hold for shuffling. Default: 262,144 or 16 batches, whichever is more;
+    fewer if rows are wide."""
     negative_sampling: NegativeSampling | None = None
     """Trains on only a share of one task's negative rows."""
 

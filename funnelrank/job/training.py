@@ -15,6 +15,7 @@ _BALANCERS: dict[str, dict[str, Any]] = {
     "product": {},
     "pareto": {"floor": 0.5},
 }
+_SMALL_BATCH, _ROWS_FOR_SMALL_BATCH, _LARGE_BATCH = 1024, 10_000_000, 65_536
 
 
 def _count_as_range(count: object) -> object:
@@ -43,7 +44,7 @@ class Embeddings(Section):
 
 class Optimizer(Section):
     lr: Positive = 0.003
-    """Adam's learning rate. A stored run that began at 0.001, the earlier default, goes on at that."""
+    """Adam's learning rate."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """This rate and the tables' rise linearly over the run's first steps."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
@@ -86,8 +87,10 @@ class Validate(Section):
 
 
 class Train(Section):
-    batch_size: Annotated[int, Field(ge=1, le=2**24)] = 1024
-    """The rows in a step, on all the workers together."""
+    # A factory, so that the JSON Schema states no default. `sized_for` settles it.
+    batch_size: Annotated[int, Field(ge=1, le=2**24)] = Field(default_factory=lambda: _SMALL_BATCH)
+    """The rows in a step, on all the workers together. Default: 1,024 up to ten million rows of `data.train`, and
+    twice as many for each doubling of them, up to 65,536."""
     epochs: Count = 3
     """The most passes over the data. Rare ids overfit from the second, so give `data.valid`."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
@@ -108,6 +111,15 @@ class Train(Section):
     """A step, or `[first, last]`, of which each worker writes a PyTorch trace under `run.dir`."""
     log_every_steps: Count = 50
     """Writes a line to `metrics.jsonl` this often, besides the end of each epoch."""
+
+    def sized_for(self, rows: int) -> Self:
+        """With the default batch for this many training rows, which still counts as left out."""
+        if "batch_size" in self.model_fields_set:
+            return self
+        doublings = ((rows - 1) // _ROWS_FOR_SMALL_BATCH).bit_length()
+        sized = self.model_copy(update={"batch_size": min(_SMALL_BATCH << doublings, _LARGE_BATCH)})
+        sized.model_fields_set.discard("batch_size")
+        return sized
 
     @model_validator(mode="after")
     def _check(self) -> Self:

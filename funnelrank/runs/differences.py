@@ -1,14 +1,16 @@
-"""What keeps a job from going on with a stored run."""
+"""What a job takes from a stored run, and what keeps it from going on with one."""
 
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 from funnelrank.errors import listing
 from funnelrank.job.schema import Job
+from funnelrank.job.section import Section
 from funnelrank.parquet.listing import partition_of
 
+S = TypeVar("S", bound=Section)
 # These do not change what a step computes. The data is compared by its files, not by its paths.
 _MAY_CHANGE = [
     key.split(".")
@@ -32,18 +34,37 @@ _MAY_CHANGE = [
 ]
 
 
+def _may_change(path: list[str]) -> bool:
+    return any(len(free) == len(path) and all(map(fnmatchcase, path, free)) for free in _MAY_CHANGE)
+
+
+def inherited(path: list[str], stored: S, new: S) -> S:
+    """The section at `path`, with the stored value of each key that it leaves out and that may not change."""
+    stated, taken = new.model_fields_set, {}
+    if (choice := new.choice) and choice.key in stated and getattr(new, choice.key) != getattr(stored, choice.key):
+        return new  # the stored options are another kind's
+    for name, field in type(new).model_fields.items():
+        key, value = [*path, field.alias or name], getattr(stored, name)
+        if isinstance(value, Section):
+            taken[name] = inherited(key, value, getattr(new, name))
+        elif name not in stated and not _may_change(key):
+            taken[name] = value
+    return new.model_copy(update=taken)
+
+
 def job_differences(stored: Job, new: Job) -> list[str]:
-    return list(_walk([], stored.resolved(), new.resolved()))
+    return [f"{key}: was {was}, is now {now}" for key, was, now in changed_keys([], stored.resolved(), new.resolved())]
 
 
-def _walk(path: list[str], old: Any, new: Any) -> Iterator[str]:
-    if old == new or any(len(free) == len(path) and all(map(fnmatchcase, path, free)) for free in _MAY_CHANGE):
+def changed_keys(path: list[str], old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each key that differs and may not, with its two values."""
+    if old == new or _may_change(path):
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _walk([*path, key], old.get(key), new.get(key))
+            yield from changed_keys([*path, key], old.get(key), new.get(key))
     else:
-        yield f"{'.'.join(path)}: was {'absent' if old is None else old}, is now {'absent' if new is None else new}"
+        yield ".".join(path), "absent" if old is None else old, "absent" if new is None else new
 
 
 def data_differences(key: str, stored: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[str]:

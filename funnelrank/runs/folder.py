@@ -18,7 +18,6 @@ from funnelrank.storage import Location
 from funnelrank.stream.schedule import Order
 
 _MANIFEST = "manifest.json"
-_EARLIER_LR = 0.001
 
 
 @dataclass(frozen=True)
@@ -91,15 +90,8 @@ class RunFolder:
         trained = {file["fingerprint"] for file in self._manifest()["train"]}
         return any(file.fingerprint in trained for file in data.files if sum(file.groups))
 
-    def with_its_defaults(self, job: Job) -> Job:
-        """A run that began under an earlier default keeps it, where the job does not name a value."""
-        optimizer = job.train.optimizer
-        if "lr" in optimizer.model_fields_set or not ((self.root / _MANIFEST).is_file() and self.checkpoints.latest()):
-            return job
-        if self.job().train.optimizer.lr != _EARLIER_LR:
-            return job
-        train = job.train.model_copy(update={"optimizer": optimizer.model_copy(update={"lr": _EARLIER_LR})})
-        return job.model_copy(update={"train": train})
+    def has_checkpoint(self) -> bool:
+        return (self.root / _MANIFEST).is_file() and self.checkpoints.latest() is not None
 
     def resumable(self, job: Job, train: Manifest, valid: Manifest | None) -> Saved | None:
         """The checkpoint that this job goes on from. With none, there is no work to lose: it starts anew."""

@@ -1,17 +1,36 @@
-"""What a new run starts from, with or without `run.warm_start`. It is settled before any worker starts."""
+"""What a run starts from: its settings, and any `run.warm_start`. It is settled before any worker starts."""
 
 import logging
 
-from funnelrank.errors import UserError, listing
+from funnelrank.errors import Error, UserError, listing
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.fit import fit_encoding
 from funnelrank.features.growth import Earlier
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
+from funnelrank.runs.differences import changed_keys, inherited
 from funnelrank.runs.folder import RunFolder, WarmStart
 from funnelrank.storage import locate
 
 log = logging.getLogger(__name__)
+
+
+def settled(job: Job, data: Manifest) -> Job:
+    """The job as it would train. What it leaves out comes from the run in `run.dir`, or else from the rows."""
+    job = job.model_copy(update={"train": job.train.sized_for(data.rows)})
+    try:
+        run = RunFolder(locate(job.run.dir))
+        if not run.has_checkpoint():
+            return job
+        stored = run.job()
+    except Error as error:  # `check` and `plan` can do without the folder, and `train` will fail on it
+        log.warning("run.dir is taken to hold no run. %s", error)
+        return job
+    sections = {name: inherited([name], getattr(stored, name), getattr(job, name)) for name in ("train", "embeddings")}
+    resumed = job.model_copy(update=sections)
+    if kept := [f"{key}={value}" for key, _, value in changed_keys([], job.resolved(), resumed.resolved())]:
+        log.info("The run keeps its own settings, which the job leaves out: %s.", ", ".join(kept))
+    return resumed
 
 
 def plan_start(job: Job, data: Manifest) -> tuple[Encoding, WarmStart | None]:

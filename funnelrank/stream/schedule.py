@@ -27,6 +27,7 @@ _ROWS_IN_A_LANE = 2**20
 _SLOTS_IN_A_LANE = 64
 _SHUFFLE_ROWS = 2**18
 _SHUFFLE_CELLS = 2**24
+_SHUFFLE_BATCHES = 16
 
 
 class Order(Stored):
@@ -110,7 +111,8 @@ def choose_order(job: Job, manifest: Manifest, encoding: Encoding) -> Order:
     cells = (
         len(encoding.looked_up) + sum(encoding.valued.values()) + sum(each.max_length for each in encoding.histories)
     )
-    shuffled = data.shuffle_rows or min(_SHUFFLE_ROWS, _SHUFFLE_CELLS // cells)
+    rows = max(_SHUFFLE_ROWS, _SHUFFLE_BATCHES * job.train.batch_size)
+    shuffled = data.shuffle_rows or min(rows, _SHUFFLE_CELLS * rows // _SHUFFLE_ROWS // cells)
     return Order(kind=data.order, seed=job.run.seed, span=span, lanes=lanes, window=max(shuffled // lanes, 1))
 
 

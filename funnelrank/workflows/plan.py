@@ -8,7 +8,7 @@ from funnelrank.errors import UserError
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.launch.stack import require_stack
 from funnelrank.parquet.manifest import scan
-from funnelrank.runs.start import plan_start
+from funnelrank.runs.start import plan_start, settled
 
 
 def plan(
@@ -24,7 +24,9 @@ def plan(
             raise UserError(f"{flag}: is {value}. Give a number above zero.")
     if gpus > gpus_per_node and gpus % gpus_per_node:
         raise UserError(f"--gpus: {gpus} do not fill nodes of {gpus_per_node}. Change it, or --gpus-per-node.")
-    encoding, _ = plan_start(loaded, scan(loaded.data.train, "data.train"))
+    data = scan(loaded.data.train, "data.train")
+    loaded = settled(loaded, data)
+    encoding, _ = plan_start(loaded, data)
     require_stack()
     from funnelrank.trainer.capacity import capacity
 

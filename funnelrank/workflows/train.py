@@ -14,7 +14,7 @@ from funnelrank.launch import Work, launch
 from funnelrank.launch.stack import require_stack
 from funnelrank.parquet.sample import read_sample
 from funnelrank.runs.folder import RunFolder, Setup
-from funnelrank.runs.start import plan_start
+from funnelrank.runs.start import plan_start, settled
 from funnelrank.storage import locate
 from funnelrank.stream.schedule import choose_order
 from funnelrank.workflows.held_out import checked_encoder
@@ -37,8 +37,8 @@ def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
 def _prepare(job: Job) -> Work[dict[str, Any]]:
     """Finds every mistake that it can. It writes nothing."""
     run = RunFolder(locate(job.run.dir))
-    job = run.with_its_defaults(job)
     data, valid = scan_job(job)
+    job = settled(job, data)
     enforce(footer_findings(job, data, valid))
     warm_start = None
     if run.resumable(job, data, valid):

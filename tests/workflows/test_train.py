@@ -1,5 +1,6 @@
 import json
 import logging
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -53,18 +54,29 @@ def test_raising_the_epochs_extends_a_run_to_just_what_a_longer_one_would_be(fol
     assert funnelrank.train(job, ["train.epochs=2"]) == summary
 
 
-def test_a_run_that_began_under_the_earlier_default_rate_goes_on_at_that_rate(folder):
-    job, earlier = small_job(folder), "train.optimizer.lr=0.001"
-    funnelrank.train(job, [earlier, "train.epochs=2", f"run.dir={folder}/unbroken"])
-    funnelrank.train(job, [earlier])
-    with pytest.raises(UserError, match=r"lr: was 0\.001, is now 0\.003"):
+def test_a_run_keeps_the_settings_that_its_job_leaves_out(folder, caplog):
+    job = small_job(folder)
+    own = ["train.optimizer.lr=0.001", "embeddings.optimizer=sgd", "train.balance={kind: dwa, window_steps: 3}"]
+    funnelrank.train(job, [*own, "train.epochs=3", f"run.dir={folder}/unbroken"])
+    funnelrank.train(job, own)
+    with pytest.raises(UserError, match=r"job:\n  train.optimizer.lr: was 0\.001, is now 0\.003\nUse"):
         funnelrank.train(job, ["train.optimizer.lr=0.003"])
-    funnelrank.train(job, ["train.epochs=2"])
+    with pytest.raises(UserError, match=r"kind: was dwa, is now fixed"):
+        funnelrank.train(job, ["train.balance=fixed"])
+    funnelrank.train(job, ["train.epochs=2", "train.balance=dwa"])
+    with caplog.at_level(logging.INFO, "funnelrank"):
+        caplog.clear()
+        assert funnelrank.train(job | {"train": {}})["steps"] == 30  # the epochs may change, so theirs is the default
+    (line,) = (each for each in caplog.messages if "keeps its own" in each)
+    assert "train.batch_size=64, train.optimizer.lr=0.001, train.balance.kind=dwa" in line and "epochs" not in line
     assert largest_difference(*(stored_tensors(folder / run, folder) for run in ("run", "unbroken"))) == 0
 
-    funnelrank.train(job, ["train.optimizer.lr=0.01", f"run.dir={folder}/chosen"])
-    with pytest.raises(UserError, match=r"lr: was 0\.01, is now 0\.003"):
-        funnelrank.train(job, [f"run.dir={folder}/chosen"])
+
+def test_a_run_with_no_checkpoint_passes_on_no_setting(folder):
+    funnelrank.train(small_job(folder))
+    shutil.rmtree(folder / "run" / "checkpoints")
+    assert funnelrank.train(small_job(folder), ["train.batch_size=null"])["steps"] == 1
+    assert load_job(folder / "run" / "job.yaml").train.batch_size == 1024
 
 
 def test_early_stopping_keeps_the_best_checkpoint_and_evaluate_uses_it(folder):
@@ -190,6 +202,7 @@ def test_a_task_with_one_class_has_a_null_auc_and_a_warning(folder, caplog):
     [
         ("model.tower_layers=[4]", r"model.tower_layers: was \[8\], is now \[4\]"),
         ("features.price=null", "features.price: was .*, is now absent"),
+        ("tasks.buy=null", "tasks.buy: was .*, is now absent"),
         ("train.batch_size=32", "train.batch_size: was 64, is now 32"),
         (
             "data.train={folder}/valid",
