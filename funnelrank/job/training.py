@@ -162,7 +162,8 @@ class Launch(Section):
     max_failures: Annotated[int, Field(ge=0)] = 0
     """How often the workers start again after one crashes or is killed."""
     cpus_per_worker: Count | None = None
-    """The cores and threads of each worker. Default: 1 on Ray, or else an even share."""
+    """The cores and threads of each worker. Default: an even share of the machine's; on Ray, a GPU's share of its
+    node's, or 1 with no GPU."""
     resources: dict[str, Positive] | None = None
     """Other Ray resources for each worker, by name. Outside Ray it is passed over."""
 

@@ -21,7 +21,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Subproce
 from funnelrank.errors import Error, Stopped
 from funnelrank.job.training import Launch
 from funnelrank.launch import Work
-from funnelrank.launch.process import LOOPBACK, choose_device, on_stop_signal
+from funnelrank.launch.process import LOOPBACK, choose_device, on_stop_signal, share_of_cores
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def run_locally(settings: Launch, work: Work[T]) -> T:
     while True:
         with tempfile.TemporaryDirectory(prefix="funnelrank-") as folder:
             Path(folder, "work").write_bytes(pickle.dumps((settings, work, log.getEffectiveLevel())))
-            crash = _attempt(Path(folder), workers, settings.cpus_per_worker, stop)
+            crash = _attempt(Path(folder), workers, share_of_cores(settings, workers), stop)
             if (file := Path(folder, "outcome")).exists():
                 outcome: tuple[T] | Error = pickle.loads(file.read_bytes())
                 if isinstance(outcome, Error):
@@ -48,11 +48,11 @@ def run_locally(settings: Launch, work: Work[T]) -> T:
         log.warning("%s. Starting the workers again (%d of launch.max_failures).", crash, failures)
 
 
-def _attempt(folder: Path, workers: int, threads: int | None, stop: threading.Event) -> str:
+def _attempt(folder: Path, workers: int, threads: int, stop: threading.Event) -> str:
     """Runs the workers to their end. If one crashed, says how."""
     environment = {
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", LOOPBACK),
-        "OMP_NUM_THREADS": str(threads or max(len(os.sched_getaffinity(0)) // workers, 1)),
+        "OMP_NUM_THREADS": str(threads),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "LOCAL_WORLD_SIZE": str(workers),
     }

@@ -21,12 +21,14 @@ def _end_with(launcher: int) -> None:
 
 def _main(folder: Path, workers: int, launcher: int, rank: int) -> None:
     threading.Thread(target=_end_with, args=(launcher,), daemon=True).start()
+    import torch
     import torch.distributed as dist
 
-    from funnelrank.launch.process import choose_device, joined
+    from funnelrank.launch.process import choose_device, joined, share_of_cores
 
     settings, work, level = pickle.loads((folder / "work").read_bytes())
     log_to_stderr(level)
+    torch.set_num_threads(share_of_cores(settings, workers))  # MKL holds OMP_NUM_THREADS to the physical cores
     store = dist.FileStore(str(folder / "store"), workers)
     with joined(choose_device(settings, rank, workers), store=store, rank=rank, world_size=workers) as team:
         try:

@@ -30,20 +30,21 @@ def run_on_ray(settings: Launch, work: Work[T]) -> T:
             raise UserError(
                 "launch.backend: no Ray cluster was found. Use `ray job submit`, or set RAY_ADDRESS."
             ) from error
-    use_gpu = settings.device == "cuda" or (settings.device == "auto" and "GPU" in ray.cluster_resources())
     fewest, most = settings.workers
-    resources = {
-        "CPU": settings.cpus_per_worker or 1,
-        **({"GPU": 1} if use_gpu else {}),
-        **(settings.resources or {}),
-    }
+    use_gpu = settings.device == "cuda" or (settings.device == "auto" and "GPU" in ray.cluster_resources())
+    resources = worker_resources(settings, use_gpu)
     _warn_if_short(resources, fewest)
     flag = stop_flag()
     # The run folder holds the checkpoints, so Ray is given none, and its own storage stays empty.
     with tempfile.TemporaryDirectory(prefix="funnelrank-") as storage, on_stop_signal(flag.raise_.remote):
         trainer = TorchTrainer(
             _worker,
-            train_loop_config={"work": ray.put(work), "flag": flag, "level": log.getEffectiveLevel()},
+            train_loop_config={
+                "work": ray.put(work),
+                "flag": flag,
+                "level": log.getEffectiveLevel(),
+                "threads": max(int(resources["CPU"]), 1),
+            },
             scaling_config=ScalingConfig(
                 num_workers=most if fewest == most else (fewest, most),
                 use_gpu=use_gpu,
@@ -66,6 +67,18 @@ def run_on_ray(settings: Launch, work: Work[T]) -> T:
     return outcome[0]
 
 
+def worker_resources(settings: Launch, use_gpu: bool) -> dict[str, float]:
+    """GPU workers may take every core of a node: Ray Train's own actors and the stop flag reserve none."""
+    resources = {"CPU": settings.cpus_per_worker or 1, **({"GPU": 1} if use_gpu else {}), **(settings.resources or {})}
+    if use_gpu and not settings.cpus_per_worker and "CPU" not in (settings.resources or {}):
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+        if not nodes:
+            log.warning("launch: there is no GPU node yet, so each worker gets one core. Set launch.cpus_per_worker.")
+        shares = (node.get("CPU", 0) * resources["GPU"] // node["GPU"] for node in nodes)
+        resources["CPU"] = max(min(shares, default=1), 1)
+    return resources
+
+
 def _warn_if_short(resources: dict[str, float], workers: int) -> None:
     """An autoscaler may yet add nodes, so this is no error; but Ray would wait for them without a word."""
     present = ray.cluster_resources()
@@ -83,6 +96,7 @@ def _worker(config: dict[str, Any]) -> Any:
     """An `Error` is returned, not raised: Ray would retry it."""
     log_to_stderr(config["level"])
     logging.getLogger().setLevel(logging.WARNING)  # Ray lowers it, and TorchRec then prints pages
+    torch.set_num_threads(config["threads"])  # Ray does so only on a node with no OMP_NUM_THREADS
     device = get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pyarrow.parquet as pq
 import pytest
@@ -22,7 +23,7 @@ from tests.teams import largest_difference
 
 @pytest.fixture(scope="module")
 def cluster(s3_server):
-    with ray_cluster(s3_server.env) as running:
+    with ray_cluster(s3_server.env | {"OMP_NUM_THREADS": "1"}) as running:
         yield running
 
 
@@ -67,6 +68,44 @@ def test_a_users_mistake_ends_on_the_driver_and_is_not_retried(cluster, tmp_path
     assert cluster.submit("funnelrank", "train", file, submission_id="mistake").wait(120) != 0
     assert 'no column "price"' in cluster.log("mistake") and "exit code 2" in cluster.log("mistake")
     assert "TrainController" not in cluster.log("mistake")
+
+
+def printed(cluster, script):
+    done = subprocess.run([sys.executable, "-c", script], env=cluster.env, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+THREADS = """
+import torch
+from funnelrank.job.training import Launch
+from funnelrank.launch import launch
+from funnelrank.launch.ray_train import worker_resources
+settings = Launch(backend="ray", workers=2, cpus_per_worker=2)
+print("threads", launch(settings, lambda: lambda team: team.each(torch.get_num_threads)))
+print("with no GPU node", worker_resources(Launch(), True)["CPU"])
+"""
+
+
+def test_workers_may_take_every_core_and_have_a_thread_for_each_whatever_the_nodes_environment(cluster):
+    assert {"threads [2, 2]", "with no GPU node 1"} <= set(printed(cluster, THREADS))
+
+
+SHARES = """
+import ray
+from ray.util.placement_group import placement_group
+from funnelrank.job.training import Launch
+from funnelrank.launch.ray_train import worker_resources
+ray.init(address="auto")
+ray.get(placement_group([worker_resources(Launch(), True)] * 3).ready(), timeout=60)
+cases = [({}, True), ({}, False), ({"cpus_per_worker": 3}, True), ({"resources": {"GPU": 0.5}}, True)]
+print(*(int(worker_resources(Launch(**keys), use_gpu)["CPU"]) for keys, use_gpu in cases))
+"""
+
+
+def test_a_gpu_worker_gets_the_share_of_cores_that_every_gpu_can_have():
+    with ray_cluster({"CUDA_VISIBLE_DEVICES": "0,1"}, sizes=[(3, 1), (5, 2)]) as cluster:
+        assert "2 1 3 1" in printed(cluster, SHARES)
 
 
 def made_small(job, steps):

@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
@@ -83,8 +83,8 @@ class Cluster:
 
 
 @contextmanager
-def ray_cluster(env: dict[str, str]) -> Iterator[Cluster]:
-    """Two nodes, each with two CPUs and one `slot`, and with `env` added to their environment."""
+def ray_cluster(env: dict[str, str], sizes: Sequence[tuple[int, int]] = ((2, 0), (2, 0))) -> Iterator[Cluster]:
+    """Two nodes, each with its CPUs and logical GPUs and one `slot`, and with `env` added to their environment."""
     with ExitStack() as stack:
         # Ray keeps Unix sockets in here, and their paths hold about 100 bytes.
         home = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
@@ -109,7 +109,7 @@ def ray_cluster(env: dict[str, str]) -> Iterator[Cluster]:
         }
         cluster = Cluster(shared | addresses, folder, stack)
 
-        command = [sys.executable, "-P", str(NODES), str(gcs), str(dashboard)]
+        command = [sys.executable, "-P", str(NODES), str(gcs), str(dashboard), json.dumps(sizes)]
         log = folder / "nodes.log"
         process = stack.enter_context(running(command, shared | {"RAY_JOB_STOP_WAIT_TIME_S": "30"} | env, log))
         wait_until(lambda: len(cluster.nodes()) == 2, process, log)
