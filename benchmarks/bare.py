@@ -1,6 +1,7 @@
 """The loop that an expert would write by hand on FBGEMM: MMoE with ReLU, with the ids already in memory."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from benchmarks.race import DEVICE
 from funnelrank.embeddings.planning import HAS_GPU_KERNELS
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
+from funnelrank.trainer.capture import Captured
 
 Step = Callable[[int], object]
 TABLES = DEVICE if HAS_GPU_KERNELS else torch.device("cpu")
@@ -61,21 +63,32 @@ def ids_and_offsets(encoding: Encoding, batch: Batch) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(ids).to(TABLES), torch.from_numpy(offsets).to(TABLES)
 
 
-def bare_loop(encoding: Encoding, batches: list[Batch]) -> Step:
+def bare_loop(encoding: Encoding, batches: list[Batch], captured: bool = False) -> Step:
+    """With `captured`, all between the tables' output and their gradient is one CUDA graph."""
     tables, model = fused_tables(encoding), _Mmoe(encoding, batches[0].own.shape[1]).to(DEVICE)
-    adam = torch.optim.Adam(model.parameters(), fused=True)
+    adam = torch.optim.Adam(model.parameters(), fused=True, capturable=captured)
     ids = [ids_and_offsets(encoding, batch) for batch in batches]
-    values = [torch.tensor(batch.values, device=DEVICE) for batch in batches]
+    values = [torch.tensor(batch.values, device=DEVICE).contiguous() for batch in batches]
     labels = [torch.tensor(batch.own, device=DEVICE).contiguous() for batch in batches]
+
+    def dense(flat: Tensor, values: Tensor, labels: Tensor) -> list[Tensor]:
+        flat = flat.detach().requires_grad_()
+        logits = model(torch.cat([flat, values], 1) if encoding.valued else flat)
+        nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
+        adam.step()
+        adam.zero_grad()
+        return [flat.grad]
+
+    run = Captured(dense, [tables(*ids[0]).detach().to(DEVICE), values[0], labels[0]], None) if captured else dense
 
     def step(at: int) -> None:
         flat = tables(*ids[at]).to(DEVICE)
-        logits = model(torch.cat([flat, values[at]], 1) if encoding.valued else flat)
-        nn.functional.binary_cross_entropy_with_logits(logits, labels[at]).backward()
-        adam.step()
-        adam.zero_grad()
+        flat.backward(*run(flat.detach(), values[at], labels[at]))
 
     return step
+
+
+captured_loop = partial(bare_loop, captured=True)
 
 
 def products_alone(encoding: Encoding, batches: list[Batch]) -> Step:

@@ -1,6 +1,6 @@
 """Lookups a second through our embedding layer, beside raw FBGEMM and `nn.EmbeddingBag`.
 
-One setting at a time is varied from a base case. Ours starts from a batch on the host, as in training; the rivals
+One setting at a time is varied from a base case. Ours starts from a packed batch on the host; the rivals
 have their ids ready on the device. `nn.EmbeddingBag` gets sparse gradients and plain SGD, its fastest update.
 """
 
@@ -20,10 +20,10 @@ from benchmarks import bare
 from benchmarks.race import DEVICE, command_line, race, standings, steps_per_second
 from benchmarks.record import record
 from benchmarks.workloads import WIDE_TABLES
-from funnelrank.features.batch import Batch, collate
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.features.keymaps import Hashed
-from funnelrank.features.types import Keys
+from funnelrank.features.types.keys import Keys
 from funnelrank.inference.network import Network
 from funnelrank.job.load import load_job
 from funnelrank.job.training import Launch
@@ -64,7 +64,7 @@ def _inputs(case: Case, team: Team) -> tuple[Encoding, list[Batch]]:
         return list_array(np.full(rows, case.ids_in_a_bag), ids) if case.ids_in_a_bag > 1 else ids
 
     logs = (pa.record_batch({name: column() for name in sizes}) for _ in range(case.steps))
-    return encoding, [collate([encoder(each)], encoder) for each in logs]
+    return encoding, [encoder(each) for each in logs]
 
 
 def _ours(case: Case, encoding: Encoding, batches: list[Batch], team: Team) -> Callable[[torch.Tensor, int], None]:
@@ -77,11 +77,12 @@ def _ours(case: Case, encoding: Encoding, batches: list[Batch], team: Team) -> C
     }
     tables = Network(load_job(job, [f"train.batch_size={case.batch}"]), encoding, team).tables
     tables.initialise()
+    packed = [tables.packer.pack(each, (len(each),)) for each in batches]
 
     def step(gradient: torch.Tensor, at: int) -> None:
-        lookup = tables.lookup(tables.request(batches[at]), bare.TABLES)
+        lookup = tables.lookup(tables.request(packed[at]))
         if torch.is_grad_enabled():
-            lookup.update([gradient])
+            lookup.update([gradient.to(team.device)])
 
     return step
 
@@ -114,7 +115,7 @@ def measure(case: Case, team: Team) -> dict[str, Any]:
     """On several workers there are no rivals, and the figures are for all of them together."""
     encoding, batches = _inputs(case, team)
     steps = {"funnelrank": _ours(case, encoding, batches, team)} | ({} if team.size > 1 else _rivals(encoding, batches))
-    gradient = torch.randn(batches[0].rows, case.width * len(case.tables), device=bare.TABLES) * 1e-3
+    gradient = torch.randn(len(batches[0]), case.width * len(case.tables), device=bare.TABLES) * 1e-3
     lookups, figures = case.batch * case.ids_in_a_bag * len(case.tables), {}
     for mode in _MODES:
         with torch.set_grad_enabled(mode != "forward"):

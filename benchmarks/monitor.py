@@ -19,7 +19,7 @@ from prometheus_client import exposition
 from benchmarks import workloads
 from benchmarks.race import command_line
 from benchmarks.record import record
-from funnelrank.trainer.telemetry.monitor import Monitor
+from funnelrank.trainer.telemetry.monitor import Telemetry
 from tests.servers.processes import LOOPBACK, free_ports
 
 _USUAL_SCRAPE_SECONDS = 15
@@ -71,7 +71,7 @@ def main(arguments: list[str] | None = None) -> None:
         for _ in range(rounds):
             runs["without"].append(workloads.trained(job))
             with ExitStack() as stack:
-                calls = [stack.enter_context(_timing(Monitor, name)) for name in ("stepped", "logged")]
+                calls = [stack.enter_context(_timing(Telemetry, name)) for name in ("stepped", "logged")]
                 scrapes = stack.enter_context(_timing(exposition.ThreadingWSGIServer, "finish_request"))
                 stack.enter_context(_scraping(port, pause))
                 runs["with"].append(workloads.trained(job, f"monitor.port={port}"))

@@ -14,7 +14,7 @@ from torch_rechub.utils.data import PredictDataset, TorchDataset
 from benchmarks.race import DEVICE
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.types import History
+from funnelrank.features.types.sequence import History
 
 
 class Rechub:

@@ -22,11 +22,12 @@ import pyarrow.parquet as pq
 import funnelrank
 from benchmarks.race import command_line
 from benchmarks.record import record
+from funnelrank.features.encoding import NO_FEATURES, Encoder
 from funnelrank.job.sources import Source
 from funnelrank.job.training import Launch
 from funnelrank.launch.local import run_locally
 from funnelrank.parquet.manifest import scan
-from funnelrank.parquet.reader import Reader
+from funnelrank.stream.pool import Pool
 from funnelrank.stream.rows import training_rows
 from funnelrank.stream.schedule import Order, Schedule, default_lanes
 
@@ -60,12 +61,13 @@ def decoding(data: Path) -> dict[str, Any]:
     manifest = scan([Source(path=[str(data)])], "data")
     lanes = default_lanes(manifest, "shuffled", _BATCH)
     schedule = Schedule(manifest, Order(kind="shuffled", seed=0, span=_BATCH, lanes=lanes, window=2**18 // lanes))
-    ratios, names = {}, [f"id{at}" for at in range(_IDS)]
+    ratios = {}
     for workers in (1, 2, 3, 4, 8):
-        reader = Reader(manifest, names, lambda rows: pa.record_batch({name: rows[name] for name in names}))
+        reader = Encoder(NO_FEATURES, keep=[pa.field("id0", pa.int64())]).reader(manifest)
         for worker in range(workers):
-            for _ in training_rows(reader, schedule, range(schedule.steps_per_epoch), worker, workers):
-                pass
+            with Pool(1) as pool:
+                for _ in training_rows(reader, schedule, range(schedule.steps_per_epoch), worker, workers, None, pool):
+                    pass
         ratios[workers] = round(reader.rows_decoded / manifest.rows, 3)
     return {"rows": manifest.rows, "lanes": lanes, "decoded_by_workers": ratios}
 

@@ -19,7 +19,6 @@ import funnelrank
 from benchmarks.race import command_line
 from benchmarks.record import record
 from benchmarks.workloads import EXAMPLES, REAL_DATA
-from funnelrank.features.batch import collate
 from funnelrank.features.encoding import Encoder
 from funnelrank.inference.network import Network
 from funnelrank.inference.trained import load_best
@@ -47,11 +46,11 @@ def eager(run: Path, team: Team) -> Score:
     schema = pa.schema(output_fields(graph, fusion))
 
     def score(table: pa.Table) -> pa.Table:
-        batch = collate([encoder(table)], encoder)
+        batch = encoder(table)
         with torch.no_grad():
-            inputs = network.tables.lookup(network.tables.request(batch), team.device).inputs
+            inputs, _ = network.inputs(network.look_up(batch))
             own = ranker.predictions(ranker(inputs).logits)[0].numpy()
-        columns = output_columns(graph, fusion, dict(zip(graph.names, own.T, strict=True)), batch.source)
+        columns = output_columns(graph, fusion, dict(zip(graph.names, own.T, strict=True)), batch.extras)
         return pa.table(columns, schema=schema)
 
     return score

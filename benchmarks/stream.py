@@ -1,10 +1,12 @@
 """Rows a second from Parquet to a shuffled, encoded batch, beside pyarrow only decoding the same columns.
 
-Both use one thread. The S3 case needs SeaweedFS (`make tools`), and adds 30 ms to each request.
+Both decode on one thread; `criteo` is streamed on more too.
+The S3 case needs SeaweedFS (`make tools`), and adds 30 ms to each request.
 """
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,12 +20,12 @@ import pyarrow.parquet as pq
 from benchmarks import workloads
 from benchmarks.race import command_line, race, standings, steps_per_second
 from benchmarks.record import record
-from funnelrank.features.batch import collate
 from funnelrank.features.encoding import Encoder
 from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.parquet.columns import list_array
 from funnelrank.parquet.manifest import scan
 from funnelrank.storage import locate
+from funnelrank.stream.pool import streaming
 from funnelrank.stream.rows import training_rows
 from funnelrank.stream.schedule import Schedule, choose_order
 from tests.servers.proxy import slow_proxy
@@ -56,8 +58,34 @@ def write(kind: str, rows: int, where: str) -> None:
     pq.write_table(pa.table(columns), file.path, filesystem=file.filesystem, row_group_size=_GROUP_ROWS)
 
 
+def our_epoch(job: workloads.JobDict) -> tuple[int, Callable[[int, int], None]]:
+    """The job's rows, and a call that streams them all on a number of threads."""
+    loaded, encoding = workloads.fitted(job)
+    manifest, encoder = scan(loaded.data.train, "data.train"), Encoder(encoding, loaded.graph)
+    schedule = Schedule(manifest, choose_order(loaded, manifest, encoding))
+
+    def epoch(threads: int, _: int) -> None:
+        steps = partial(training_rows, encoder.reader(manifest), schedule, range(schedule.steps_per_epoch), 0, 1, None)
+        with streaming(steps, threads, encoder.join) as batches:
+            deque(batches, 0)
+
+    return manifest.rows, epoch
+
+
+def rates(epochs: dict[str, Callable[[int], None]], rows: int, rounds: int) -> dict[str, Any]:
+    runs = race({name: partial(steps_per_second, each, 1, 0) for name, each in epochs.items()}, rounds)
+    return standings({name: [rows * rate for rate in each] for name, each in runs.items()}, next(iter(epochs)))
+
+
+def by_threads(job: workloads.JobDict, rounds: int) -> dict[str, Any]:
+    rows, epoch = our_epoch(job)
+    counts = [each for each in (1, 2, 4, 8, 16) if each <= max(len(os.sched_getaffinity(0)), 2)]
+    return rates({str(each): partial(epoch, each) for each in counts}, rows, rounds)
+
+
 def compare(kind: str, where: str, rounds: int) -> dict[str, Any]:
-    job, encoding = workloads.fitted(
+    file = locate(where)
+    rows, epoch = our_epoch(
         {
             "run": {"dir": "unused"},
             "data": {"train": where},
@@ -66,22 +94,13 @@ def compare(kind: str, where: str, rounds: int) -> dict[str, Any]:
             "train": {"batch_size": _BATCH},
         }
     )
-    manifest, encoder, file = scan(job.data.train, "data.train"), Encoder(encoding, job.graph), locate(where)
-    schedule = Schedule(manifest, choose_order(job, manifest, encoding))
-
-    def ours(_: int) -> None:
-        for runs in training_rows(encoder.reader(manifest), schedule, range(schedule.steps_per_epoch), 0, 1):
-            collate(runs, encoder)
 
     def arrow(_: int) -> None:
         with pq.ParquetFile(file.path, filesystem=file.filesystem, pre_buffer=file.is_remote) as parquet:
             for _ in parquet.iter_batches(use_threads=False):
                 pass
 
-    epochs = race(
-        {"pyarrow": partial(steps_per_second, arrow, 1), "funnelrank": partial(steps_per_second, ours, 1)}, rounds
-    )
-    return standings({name: [manifest.rows * rate for rate in each] for name, each in epochs.items()}, "pyarrow")
+    return rates({"pyarrow": arrow, "funnelrank": partial(epoch, 1)}, rows, rounds)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -89,6 +108,7 @@ def main(arguments: list[str] | None = None) -> None:
     rows, rounds, figures = *((2000, 1) if options.toy else (2**20, 15)), {}
     keep_freed_memory()  # as a worker does
     with tempfile.TemporaryDirectory() as folder:
+        figures["criteo, by threads"] = by_threads(workloads.criteo(Path(folder, "criteo"), 4 * rows), -(-rounds // 3))
         for kind in _KINDS:
             write(kind, rows, f"{folder}/log.parquet")
             figures[kind] = compare(kind, f"{folder}/log.parquet", rounds)

@@ -22,12 +22,15 @@ from funnelrank.workers.team import Team
 
 
 def _train(network: Network, stepper: Stepper, batches: list[Batch], at: int) -> None:
-    stepper.step(at + 1, batches[at], None, network.objective.weights(batches[at]), wants_gram=False)
+    repeats = stepper.dense.repeats
+    packed = network.tables.packer.pack(batches[at], (len(batches[at]),), repeats.find if repeats else None)
+    packed.set_totals(network.objective.weights(batches[at]))
+    stepper.step(at + 1, packed, None)
 
 
 @torch.no_grad()
 def _score(network: Network, _: Stepper, batches: list[Batch], at: int) -> None:
-    network.ranker(network.lookup(network.tables.request(batches[at])).inputs)
+    network.ranker(network.inputs(network.look_up(batches[at]))[0])
 
 
 def measure(job: workloads.JobDict, rounds: int, team: Team) -> dict[str, Any]:
@@ -45,7 +48,7 @@ def measure(job: workloads.JobDict, rounds: int, team: Team) -> dict[str, Any]:
             name: partial(steps_per_second, partial(step, network, steppers[name], batches), len(batches), 1)
             for name, network in networks.items()
         }
-        rates = {name: list(np.multiply(each, batches[0].rows)) for name, each in race(timed, rounds).items()}
+        rates = {name: list(np.multiply(each, len(batches[0]))) for name, each in race(timed, rounds).items()}
         figures[activity] = standings(rates, "embedding")
     return figures
 

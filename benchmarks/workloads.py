@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,20 @@ import pyarrow.parquet as pq
 import yaml
 
 import funnelrank
-from funnelrank.features.batch import Batch, collate
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.features.fit import fit_encoding
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import Source
 from funnelrank.parquet.manifest import scan
+from funnelrank.stream.pool import streaming
 from funnelrank.stream.rows import scoring_rows
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 WIDE_TABLES = (4_000_000, 700_000, 400_000, 300_000, *[100_000] * 2, *[10_000] * 4, *[100] * 13)
+CRITEO_TABLES = (*[5_000_000] * 4, 2_000_000, 300_000, *[100_000] * 2, *[10_000] * 5, *[1000] * 5, *[100] * 8)
 TOY_TABLES = (1000, *[10] * 4)
 JobDict = dict[str, Any]
 
@@ -37,13 +41,36 @@ def wide(log: Path, steps: int, tables: Sequence[int] = WIDE_TABLES, batch: int 
     columns = {name: random.zipf(1.1, steps * batch) for name in names}
     columns |= {task: random.random(steps * batch) < 0.1 for task in ("click", "buy")}
     pq.write_table(pa.table(columns), log, row_group_size=2**16)
+    return _job(log, {name: {"type": "id", "buckets": rows} for name, rows in zip(names, tables, strict=True)}, batch)
+
+
+def _job(log: Path, features: JobDict, batch: int) -> JobDict:
     return {
         "run": {"dir": "unused"},
         "data": {"train": str(log)},
-        "features": {name: {"type": "id", "buckets": rows} for name, rows in zip(names, tables, strict=True)},
+        "features": features,
         "tasks": {task: {"label": task} for task in ("click", "buy")},
         "train": {"batch_size": batch, "epochs": 1},
     }
+
+
+def criteo(folder: Path, rows: int, tables: Sequence[int] = CRITEO_TABLES) -> JobDict:
+    """As `wide`, with Criteo's 26 ids and 13 numbers. Past two million rows, the log is one file under many names."""
+    random, size = np.random.default_rng(0), min(rows, 2**21)
+    columns = {f"id{at:02}": random.zipf(1.1, size) % values for at, values in enumerate(tables)}
+    features = {name: {"type": "id", "buckets": values} for name, values in zip(columns, tables, strict=True)}
+    columns |= {f"number{at:02}": random.lognormal(2, 2, size).round() for at in range(13)}
+    columns |= {task: random.random(size) < 0.1 for task in ("click", "buy")}
+    folder.mkdir()
+    pq.write_table(pa.table(columns), folder / "0.parquet", row_group_size=2**16)
+    for at in range(1, rows // size):
+        (folder / f"{at}.parquet").hardlink_to(folder / "0.parquet")
+    return _job(folder, features | {"numbers": {"type": "number", "columns": "number*"}}, 4096)
+
+
+def tiny(log: Path, steps: int) -> JobDict:
+    """So small a batch and model that a step's time is its fixed cost."""
+    return wide(log, steps, [1000] * 10, 16) | {"model": {"expert_layers": [8], "tower_layers": [8]}}
 
 
 def kuairand_with_a_history() -> JobDict:
@@ -69,8 +96,11 @@ def fitted(job: JobDict) -> tuple[Job, Encoding]:
     return loaded, fit_encoding(loaded, scan(loaded.data.train, "data.train"))
 
 
-def in_memory(job: Job, encoding: Encoding, sources: list[Source], rows: int | None = None) -> list[Batch]:
+def in_memory(
+    job: Job, encoding: Encoding, sources: list[Source], rows: int | None = None, most: int | None = None
+) -> list[Batch]:
     """Encoded batches in the order written, for a contender that has no reader. By default, all in one."""
     encoder, manifest = Encoder(encoding, job.graph), scan(sources, "data")
-    runs = scoring_rows(encoder.reader(manifest), manifest.pieces(), rows or manifest.rows, 0, 1)
-    return [collate(each, encoder) for each in runs]
+    steps = partial(scoring_rows, encoder.reader(manifest), manifest.pieces(), rows or manifest.rows, 0, 1)
+    with streaming(steps, 2, encoder.join) as batches:
+        return list(islice(batches, most))

@@ -80,3 +80,13 @@ def journal(run):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def as_text(batch):
+    """All of a batch. In text, NaN equals NaN."""
+    lists = {
+        name: [np.asarray(part).tolist() for part in (each.ids, each.lengths, each.gaps)]
+        for name, each in batch.lists.items()
+    }
+    extras = {name: each.to_pylist() for name, each in batch.extras.items()}
+    return str({"ids": batch.ids.tolist(), "numbers": batch.numbers.tolist(), "lists": lists, "extras": extras})

@@ -28,3 +28,41 @@ class Centred(nn.Linear):
         if self.training:
             self.mean.lerp_(inputs.detach().mean(0), 0.1)
         return super().forward(centred)
+
+
+class Branching(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs / max(inputs.abs().max().item(), 1))
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, inputs):
+        self.calls += self.training
+        return super().forward(inputs) * min(self.calls / 10 + 0.1, 1)
+
+
+class Rebinding(Centred):
+    def forward(self, inputs):
+        self.mean = self.mean.clone()
+        return super().forward(inputs)
+
+
+SCALE = [1.0]
+
+
+class Secretive(nn.Linear):
+    """It reads a number that something else changes."""
+
+    def forward(self, inputs):
+        return super().forward(inputs) * SCALE[0]
+
+
+class Synchronising(nn.Linear):
+    """It waits for a GPU, which no capture allows, and shows no sign of that on other devices."""
+
+    def forward(self, inputs):
+        if inputs.is_cuda:
+            inputs.sum().item()
+        return super().forward(inputs)

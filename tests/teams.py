@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from funnelrank.errors import Error
-from funnelrank.features.batch import collate
 from funnelrank.features.encoding import Encoder
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
@@ -27,7 +26,15 @@ def lone_team():
 def whole_batch(setup):
     """All the training rows, as written, as one batch."""
     encoder = Encoder(setup.encoding, setup.job.graph, setup.job.data.weight)
-    return collate(list(encoder.reader(setup.train).read(setup.train.pieces())), encoder)
+    return encoder.join(list(encoder.reader(setup.train).read(setup.train.pieces())))
+
+
+def packed(network, stepper, batch, shape=None):
+    """As a lone worker's feed would give it."""
+    packer, repeats = network.tables.packer, stepper.dense.repeats
+    made = packer.pack(batch, shape or packer.least_shape(batch), repeats.find if repeats else None)
+    made.set_totals(network.objective.weights(batch))
+    return made
 
 
 def on_workers(workers, calls):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from funnelrank.baselines.inputs import Examples
-from funnelrank.baselines.trees import Labelled, Trees, boost
-from funnelrank.evaluation.auc import ScoreCounts
+from funnelrank.baselines.trees import Boosted, Labelled, boost
+from funnelrank.evaluation.auc import weighted_auc
 from funnelrank.features.batch import Batch
 from funnelrank.job.graph import TaskGraph
 
@@ -22,7 +22,7 @@ _RATIOS = {"no_parent": (inf, 16, 4, 1, 0), "parent_only": (inf, 4, 1)}
 @dataclass(frozen=True)
 class Funnel:
     task: str
-    trees: Trees
+    trees: Boosted
     ratios: dict[str, float]
     grid: list[dict[str, Any]]
     """Each pair of ratios that was tried, with its AUCs on the rows that chose."""
@@ -52,8 +52,8 @@ def fit_funnel(graph: TaskGraph, training: Examples, choosing: Examples, seed: i
         scores, batch = trees.predict(choosing), choosing.batch
         point: dict[str, Any] = {
             "ratios": {kind: count / int(positives) for kind, count in kept.items()},
-            "auc": _auc(scores, batch.own[:, at], batch.weight),
-            "joint_auc": _auc(scores, batch.joint[:, at], batch.weight),
+            "auc": weighted_auc(scores, batch.own[:, at], batch.weight),
+            "joint_auc": weighted_auc(scores, batch.joint[:, at], batch.weight),
         }
         if not grid or _merit(point) > max(map(_merit, grid)):
             best = trees, point
@@ -82,12 +82,6 @@ def _resampled(
         Labelled(training, training.batch.joint[:, at], learned),
         Labelled(choosing, choosing.batch.joint[:, at], watched),
     )
-
-
-def _auc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float | None:
-    counts, counted = ScoreCounts(), ~np.isnan(labels)
-    counts.add(scores[counted], labels[counted], weights[counted].astype(np.float64))
-    return counts.auc()
 
 
 def _merit(point: dict[str, Any]) -> float:

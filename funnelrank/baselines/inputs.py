@@ -1,15 +1,15 @@
 """Encoded rows as the one matrix that all of the baseline's trees read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from funnelrank.baselines.keys import KeyStatistics, owners
-from funnelrank.features.batch import Batch, collate
+from funnelrank.baselines.keys import KeyStatistics
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.features.keymaps import Vocabulary
-from funnelrank.features.types import History, Keys
+from funnelrank.features.types.base import LookedUp
 from funnelrank.job.schema import Job
 
 _NUMBER, _CATEGORY = "q", "c"
@@ -29,7 +29,7 @@ class Examples:
     batch: Batch
 
 
-class Inputs:
+class Tabulator:
     """Fitted to some labelled rows, it gives the inputs of other rows."""
 
     def __init__(self, job: Job, encoding: Encoding, batch: Batch) -> None:
@@ -41,36 +41,34 @@ class Inputs:
         return Examples(np.column_stack(columns), list(kinds), batch)
 
     def _columns(self, batch: Batch) -> Iterator[tuple[str, np.ndarray]]:
-        start = 0
-        for name, width in self._encoding.valued.items():
-            for column in batch.values[:, start : start + width].T:
+        for name, columns in self._encoding.value_columns.items():
+            for column in batch.numbers[columns]:
                 # A number has no bin where it is missing. A vector has no bins.
                 yield _NUMBER, np.where(batch.bags[name].lengths, column, np.nan) if name in batch.bags else column
-            start += width
         for feature in _keyed(self._encoding):
             bags = batch.bags[feature.name]
             if _is_small(feature, self._encoding):
-                yield _CATEGORY, _first(bags.ids, bags.lengths)
+                yield _CATEGORY, np.where(bags.lengths, bags.firsts, np.nan)
             if feature.name in self._statistics:
                 yield from ((_NUMBER, column) for column in self._statistics[feature.name](bags))
-            if _is_list(feature):
+            if feature.lookup != "single":
                 yield _NUMBER, bags.lengths
-            if feature.name in batch.gaps:
-                yield _NUMBER, _first(batch.gaps[feature.name], bags.lengths)
+            if bags.gaps is not None:
+                yield _NUMBER, np.where(bags.lengths, replace(bags, ids=bags.gaps).firsts, np.nan)
             if query := self._job.features[feature.source].query:
-                rows, candidates = owners(bags), _first(batch.bags[query].ids, batch.bags[query].lengths)
-                yield _NUMBER, np.bincount(rows[bags.ids == candidates[rows]], minlength=batch.rows)
+                rows, candidates = bags.rows, batch.bags[query].firsts
+                yield _NUMBER, np.bincount(rows[bags.ids == candidates[rows]], minlength=len(batch))
 
 
 def out_of_fold(job: Job, encoder: Encoder, batch: Batch, seed: int) -> Examples:
     """The training rows' own inputs. Each fold's are fitted to the others, or they would hold its labels."""
-    folds = np.random.default_rng(seed).integers(_FOLDS, size=batch.rows)
+    folds = np.random.default_rng(seed).integers(_FOLDS, size=len(batch))
     matrix = None
     for fold in range(_FOLDS):
-        inside, outside = (collate([batch.source.filter(rows)], encoder) for rows in (folds == fold, folds != fold))
-        part = Inputs(job, encoder.encoding, outside)(inside)
+        inside, outside = (batch.take(np.flatnonzero(rows)) for rows in (folds == fold, folds != fold))
+        part = Tabulator(job, encoder.encoding, outside)(inside)
         if matrix is None:
-            matrix = np.empty((batch.rows, len(part.kinds)), np.float32)
+            matrix = np.empty((len(batch), len(part.kinds)), np.float32)
         matrix[folds == fold] = part.matrix
     assert matrix is not None
     return Examples(matrix, part.kinds, batch)
@@ -83,25 +81,14 @@ def cells_in_a_row(encoder: Encoder, tasks: int) -> int:
     return len(encoder.columns) + sum(encoding.valued.values()) + histories + len(_summarised(encoding)) * (1 + tasks)
 
 
-def _keyed(encoding: Encoding) -> list[Keys | History]:
-    return [feature for feature in encoding.features if isinstance(feature, Keys | History)]
+def _keyed(encoding: Encoding) -> list[LookedUp]:
+    return [feature for feature in encoding.looked_up if feature.is_keyed]
 
 
-def _summarised(encoding: Encoding) -> list[Keys | History]:
-    return [feature for feature in _keyed(encoding) if _is_list(feature) or not _is_small(feature, encoding)]
+def _summarised(encoding: Encoding) -> list[LookedUp]:
+    return [feature for feature in _keyed(encoding) if feature.lookup != "single" or not _is_small(feature, encoding)]
 
 
-def _is_list(feature: Keys | History) -> bool:
-    return isinstance(feature, History) or feature.is_list
-
-
-def _is_small(feature: Keys | History, encoding: Encoding) -> bool:
+def _is_small(feature: LookedUp, encoding: Encoding) -> bool:
     table = encoding.tables[feature.table]
     return isinstance(table, Vocabulary) and len(table.values) <= _MOST_CATEGORIES
-
-
-def _first(items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each row's first item, which is a history's newest; NaN where it has none."""
-    first = np.full(len(lengths), np.nan)
-    first[lengths > 0] = items[(np.cumsum(lengths) - lengths)[lengths > 0]]
-    return first

@@ -7,11 +7,6 @@ from funnelrank.features.batch import Bags, Batch
 _PRIOR_ROWS = 20.0
 
 
-def owners(bags: Bags) -> np.ndarray:
-    """The row that each id belongs to."""
-    return np.repeat(np.arange(len(bags.lengths)), bags.lengths.astype(np.int64))
-
-
 class KeyStatistics:
     """For each key of one feature: its share of the rows, and each task's mean label less the overall mean.
 
@@ -20,12 +15,12 @@ class KeyStatistics:
 
     def __init__(self, bags: Bags, batch: Batch) -> None:
         self._keys, keys = np.unique(bags.ids, return_inverse=True)
-        rows = owners(bags)
+        rows = bags.rows
 
         def total(values: np.ndarray) -> np.ndarray:
             return np.bincount(keys, values[rows], minlength=len(self._keys) + 1)  # the last is for unseen keys
 
-        statistics = [total(np.ones(batch.rows)) / max(batch.rows, 1)]
+        statistics = [total(np.ones(len(batch))) / max(len(batch), 1)]
         for labels in batch.own.T.astype(np.float64):
             weights, labels = batch.weight * ~np.isnan(labels), np.nan_to_num(labels)
             if weights.any():
@@ -36,7 +31,7 @@ class KeyStatistics:
 
     def __call__(self, bags: Bags) -> list[np.ndarray]:
         """A column for each statistic: its mean over the row's keys, or NaN where the row has none."""
-        keys, rows = np.searchsorted(self._keys, bags.ids), owners(bags)
+        keys, rows = np.searchsorted(self._keys, bags.ids), bags.rows
         keys[np.append(self._keys, -1)[keys] != bags.ids] = len(self._keys)
         lengths = np.where(bags.lengths, bags.lengths, np.nan)
         return [np.bincount(rows, each[keys], minlength=len(lengths)) / lengths for each in self._statistics]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from funnelrank.baselines.funnel import Funnel, fit_funnel
-from funnelrank.baselines.inputs import Examples, Inputs, out_of_fold
-from funnelrank.baselines.trees import Labelled, Trees, boost
+from funnelrank.baselines.inputs import Examples, Tabulator, out_of_fold
+from funnelrank.baselines.trees import Boosted, Labelled, boost
 from funnelrank.evaluation.metrics import Metrics
-from funnelrank.features.batch import Batch, collate
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
@@ -25,8 +25,8 @@ _FUNNEL_METRICS = ("auc", "gauc", "joint_auc", "joint_gauc")
 @dataclass(frozen=True)
 class Baseline:
     graph: TaskGraph
-    inputs: Inputs
-    trees: dict[str, Trees]
+    inputs: Tabulator
+    trees: dict[str, Boosted]
     funnel: Funnel | None
 
     def predictions(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
@@ -38,8 +38,8 @@ class Baseline:
     def measure(self, encoder: Encoder, manifest: Manifest) -> dict[str, Any]:
         """Reads the data once, a chunk at a time."""
         by_task, by_funnel = Metrics(self.graph), Metrics(self.graph)
-        for chunk in encoder.reader(manifest).read(manifest.pieces()):
-            examples = self.inputs(batch := collate([chunk], encoder))
+        for batch in encoder.reader(manifest).read(manifest.pieces()):
+            examples = self.inputs(batch)
             by_task.add(batch, *self.predictions(examples))
             if self.funnel:
                 scores = np.broadcast_to(self.funnel.trees.predict(examples)[:, None], batch.own.shape)
@@ -55,7 +55,7 @@ def fit_baseline(job: Job, encoder: Encoder, training: Batch, choosing: Batch, *
     """Learns from `training`. The rows of `choosing` pick the numbers of trees and the funnel's ratios."""
     graph, seed = job.graph, job.run.seed
     learned = out_of_fold(job, encoder, training, derive_seed(seed, "baseline", "folds"))
-    inputs = Inputs(job, encoder.encoding, training)
+    inputs = Tabulator(job, encoder.encoding, training)
     watched, trees = inputs(choosing), {}
     for at, (name, task) in enumerate(graph.tasks.items()):
         rows, stopping = (Labelled(each, each.batch.own[:, at], each.batch.weight) for each in (learned, watched))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from funnelrank.baselines.inputs import Examples
-from funnelrank.features.leaves import OBJECTIVES, import_xgboost
+from funnelrank.features.forest import OBJECTIVES, import_xgboost
 
 _SETTINGS = {"eta": 0.1, "max_depth": 6, "min_child_weight": 5, "lambda": 10, "subsample": 0.8, "colsample_bytree": 0.8}
 _MOST_TREES = 1000
@@ -28,7 +28,7 @@ class Labelled:
 
 
 @dataclass(frozen=True)
-class Trees:
+class Boosted:
     booster: Any
     """None where there was nothing to learn: the prediction is then `unit` on every row."""
     unit: float
@@ -43,11 +43,11 @@ class Trees:
         return np.asarray(self.booster.inplace_predict(examples.matrix) * np.float32(self.unit))
 
 
-def boost(kind: str, training: Labelled, choosing: Labelled, seed: int) -> Trees:
+def boost(kind: str, training: Labelled, choosing: Labelled, seed: int) -> Boosted:
     """Adds trees for as long as the loss on `choosing` falls."""
     labels, weights = (each[training.counted].astype(np.float64) for each in (training.labels, training.weights))
     if len(np.unique(labels)) < 2:
-        return Trees(None, float(labels[0]) if len(labels) else 0.0)
+        return Boosted(None, float(labels[0]) if len(labels) else 0.0)
     mean = float(np.average(labels, weights=weights))
     # The regularisers are absolute, so weights and amounts are scaled to a mean of one: their units then do not matter.
     unit, xgboost = mean if kind == "amount" else 1.0, import_xgboost("baseline")
@@ -65,8 +65,8 @@ def boost(kind: str, training: Labelled, choosing: Labelled, seed: int) -> Trees
     settings = _SETTINGS | {"objective": OBJECTIVES[kind], "base_score": mean / unit, "seed": seed % 2**31}
     learned = matrix(training, xgboost.QuantileDMatrix)
     if not choosing.counted.any():
-        return Trees(xgboost.train(settings, learned, _TREES_WITH_NO_STOPPING), unit)
+        return Boosted(xgboost.train(settings, learned, _TREES_WITH_NO_STOPPING), unit)
     watched = [(matrix(choosing, xgboost.DMatrix), "choosing")]  # quantised rows are slower to predict
     stopping = xgboost.callback.EarlyStopping(rounds=_PATIENCE, save_best=True)
     booster = xgboost.train(settings, learned, _MOST_TREES, evals=watched, callbacks=[stopping], verbose_eval=False)
-    return Trees(booster, unit)
+    return Boosted(booster, unit)

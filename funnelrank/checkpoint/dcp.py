@@ -12,14 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import (
-    LoadPlan,
-    ReadItem,
-    SavePlan,
-    TensorWriteData,
-    WriteItem,
-    WriteItemType,
-)
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from funnelrank.checkpoint import dcp_storage
@@ -35,12 +28,7 @@ _MOST_CHUNKS = 64
 def save(shards: Sequence[Shard], folder: Location, team: Team) -> None:
     chunks = [chunk for shard in shards for chunk in _chunks(shard)]
     with _as_messages(folder, "written"):
-        dcp.save(
-            {},
-            storage_writer=dcp_storage.writer(folder),
-            planner=_Saver(chunks),
-            process_group=team.host_group,
-        )
+        dcp.save({}, storage_writer=dcp_storage.writer(folder), planner=_Saver(chunks), process_group=team.host_group)
 
 
 def load(shards: Sequence[Shard], folder: Location, team: Team | None) -> None:
@@ -50,7 +38,7 @@ def load(shards: Sequence[Shard], folder: Location, team: Team | None) -> None:
         dcp.load(
             {},
             storage_reader=dcp_storage.reader(folder),
-            planner=_Loader(shards, folder),
+            planner=_Filler(shards, folder),
             process_group=team.host_group if team else None,
             no_dist=team is None,
         )
@@ -109,7 +97,7 @@ class _Saver(dcp.DefaultSavePlanner):
         return self._chunks[write_item.index].tensor
 
 
-class _Loader(dcp.DefaultLoadPlanner):
+class _Filler(dcp.DefaultLoadPlanner):
     def __init__(self, shards: Sequence[Shard], folder: Location) -> None:
         super().__init__(flatten_state_dict=False)
         self._folder = folder

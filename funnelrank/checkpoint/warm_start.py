@@ -1,7 +1,6 @@
 """Fills a new run's weights and optimizer state from another run's checkpoint, matching by name."""
 
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -50,12 +49,12 @@ def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Sha
                 [_places(each[key].get(path.partition("/")[0])) for key in ("output_rows", "input_columns")]
                 for each in (old_layout, new_layout)
             ]
-            moves.append(_Move.between(whole(shard.name, shard.tensor.new_empty(shape)), shard, *axes))
+            moves.append((whole(shard.name, shard.tensor.new_empty(shape)), shard, axes))
         elif shape == shard.shape:  # a table's sums have another shape under another optimizer, and start anew
             direct.append(shard)
-    dcp.load([*direct, *(move.old for move in moves)], folder, team)
-    for move in moves:
-        move.apply()
+    dcp.load([*direct, *(old for old, _, _ in moves)], folder, team)
+    for old, new, axes in moves:
+        new.tensor.copy_(_moved(old.tensor, new, *axes))
     _start_new_values_as_unknown(source, tables, team)
     # A worker holds only some of the tables.
     everywhere = team.each(lambda: {shard.name: shard.shape for shard in state})
@@ -69,36 +68,23 @@ def _places(ranges: dict[str, list[int]] | None) -> _Places | None:
     return {(name, at - start): at for name, (start, stop) in ranges.items() for at in range(start, stop)}
 
 
-@dataclass(frozen=True)
-class _Move:
-    """Copies a stored tensor into a live one. For each axis that has names, `axes` pairs their places."""
-
-    old: Shard
-    new: Tensor
-    axes: dict[int, tuple[list[int], list[int]]]
-
-    @classmethod
-    def between(cls, old: Shard, new: Shard, before: list[_Places | None], after: list[_Places | None]) -> "_Move":
-        axes, expected = {}, list(old.shape)
-        for axis, (was, now) in enumerate(zip(before, after, strict=True)):
-            if was is None or now is None:
-                continue
-            in_both = {name for name, _ in was} & {name for name, _ in now}
-            if resized := sorted({name for name, _ in was.keys() ^ now.keys()} & in_both):
-                raise _refusal(f"{new.name} reads {listing(resized)} at another width than before")
-            kept = [key for key in now if key in was]
-            axes[axis], expected[axis] = ([was[key] for key in kept], [now[key] for key in kept]), new.shape[axis]
-        if tuple(expected) != new.shape:
-            raise _refusal(f"{new.name} had the shape {list(old.shape)}, and now has {list(new.shape)}")
-        return cls(old, new.tensor, axes)
-
-    def apply(self) -> None:
-        moved = self.old.tensor
-        for axis, places in self.axes.items():
-            sources, targets = (torch.tensor(each, dtype=torch.int64, device=moved.device) for each in places)
-            zeros = moved.new_zeros((*moved.shape[:axis], self.new.shape[axis], *moved.shape[axis + 1 :]))
-            moved = zeros.index_copy_(axis, targets, moved.index_select(axis, sources))
-        self.new.copy_(moved)
+def _moved(old: Tensor, new: Shard, before: list[_Places | None], after: list[_Places | None]) -> Tensor:
+    """A stored tensor in a live one's shape. Along each axis that has names, its rows go to those of the same name."""
+    moved = old
+    for axis, (was, now) in enumerate(zip(before, after, strict=True)):
+        if was is None or now is None:
+            continue
+        in_both = {name for name, _ in was} & {name for name, _ in now}
+        if resized := sorted({name for name, _ in was.keys() ^ now.keys()} & in_both):
+            raise _refusal(f"{new.name} reads {listing(resized)} at another width than before")
+        sources, targets = (
+            old.new_tensor([each[key] for key in now if key in was], dtype=torch.int64) for each in (was, now)
+        )
+        zeros = moved.new_zeros((*moved.shape[:axis], new.shape[axis], *moved.shape[axis + 1 :]))
+        moved = zeros.index_copy_(axis, targets, moved.index_select(axis, sources))
+    if moved.shape != new.shape:
+        raise _refusal(f"{new.name} had the shape {list(old.shape)}, and now has {list(new.shape)}")
+    return moved
 
 
 def _refusal(what: str) -> UserError:

@@ -4,34 +4,22 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from funnelrank.cli.printing import as_line, as_table
 
 
 def as_plan(result: Mapping[str, Any]) -> None:
-    tables = _grid("table", "rows", "dim", "sharding", "placement", "GPUs", "weights", "optimizer")
+    tables = []
     for name, each in result["tables"].items():
         shape = (f"{each['rows']:,}", str(each["dim"]), each["sharding"], each["placement"], _ranges(each["gpus"]))
-        tables.add_row(Text(name), *shape, _size(each["weight_bytes"]), _size(each["optimizer_bytes"]))
+        tables.append([name, *shape, _size(each["weight_bytes"]), _size(each["optimizer_bytes"])])
+    as_table(["table", "rows", "dim", "sharding", "placement", "GPUs", "weights", "optimizer"], tables)
     alike: dict[tuple[str, str], list[int]] = {}
     for gpu, each in enumerate(result["gpus"]):
         alike.setdefault((_size(each["gpu_bytes"]), _size(each["host_bytes"])), []).append(gpu)
-    gpus = _grid("GPUs", "on each GPU", "on its host")
-    for sizes, numbers in alike.items():
-        gpus.add_row(_ranges(numbers), *sizes)
-    console = Console(width=10_000, highlight=False)
-    console.print(tables, "", gpus, "", sep="\n")
-    console.print(f"Each GPU's figure has {_size(result['dense_bytes'])} for the dense model, and no activations.")
-    console.print(f"A checkpoint takes {_size(result['checkpoint_bytes'])}.")
-
-
-def _grid(first: str, *others: str) -> Table:
-    grid = Table(first, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in others:
-        grid.add_column(heading, justify="right")
-    return grid
+    as_line("")
+    as_table(["GPUs", "on each GPU", "on its host"], [[_ranges(gpus), *sizes] for sizes, gpus in alike.items()])
+    as_line(f"\nEach GPU's figure has {_size(result['dense_bytes'])} for the dense model, and no activations.")
+    as_line(f"A checkpoint takes {_size(result['checkpoint_bytes'])}.")
 
 
 def _ranges(numbers: Iterable[int]) -> str:

@@ -39,10 +39,15 @@ def init(
 
 
 @app.command()
-def check(job: JobFile, overrides: Overrides = None, json: Json = False) -> None:
+def check(
+    job: JobFile,
+    overrides: Overrides = None,
+    json: Json = False,
+    speed: Annotated[bool, typer.Option("--speed", help="Also time the data stream, with no model.")] = False,
+) -> None:
     """Find what would spoil a run. Exits 2 on an error, and 0 on warnings."""
     load_job(job, overrides or ())
-    result = funnelrank.check(job, overrides or ())
+    result = funnelrank.check(job, overrides or (), speed=speed)
     (printing.as_json if json else printing.as_check)(result)
     if any(finding["level"] == "error" for finding in result["findings"]):
         raise typer.Exit(funnelrank.UserError.exit_code)

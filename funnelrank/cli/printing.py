@@ -48,12 +48,8 @@ def _as_tasks(result: Mapping[str, Any]) -> None:
     shown = [
         key for key in _COLUMNS if any(line.get(key) is not None or (key == "auc" and key in line) for _, line in lines)
     ]
-    table = Table("task", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for key in shown:
-        table.add_column(key, justify="right")
-    for name, line in lines:
-        table.add_row(Text(name), *(cell(line[key]) if key in line else "" for key in shown))
-    Console(width=_NEVER_WRAP, quiet=is_follower()).print(table)
+    cells = [[name, *(cell(line[key]) if key in line else "" for key in shown)] for name, line in lines]
+    as_table(["task", *shown], cells)
 
 
 def as_baseline(result: Mapping[str, Any]) -> None:
@@ -62,14 +58,12 @@ def as_baseline(result: Mapping[str, Any]) -> None:
         return
     task = funnel["task"]
     as_line(f"\nOne model for {task}. Negatives for each positive, and AUCs on the rows that chose:")
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for key in (*funnel["ratios"], "auc", "joint_auc", ""):
-        grid.add_column(key, justify="right")
+    lines = []
     for point in funnel["grid"]:
         ratios = (f"{ratio:,.1f}" for ratio in point["ratios"].values())
         mark = "chosen" if point["ratios"] == funnel["ratios"] else ""
-        grid.add_row(*ratios, cell(point["auc"]), cell(point["joint_auc"]), mark)
-    Console(width=_NEVER_WRAP, quiet=is_follower()).print(grid)
+        lines.append([*ratios, cell(point["auc"]), cell(point["joint_auc"]), mark])
+    as_table([*funnel["ratios"], "auc", "joint_auc", ""], lines, names=0)
     as_line("\nThe chosen model, on the measured rows:")
     rows = {key: result["tasks"][task][key] for key in ("rows", "joint_rows")}
     as_metrics({"tasks": {task: rows | funnel}})
@@ -80,17 +74,20 @@ def as_check(result: Mapping[str, Any]) -> None:
         sampled = f", {data['sampled']:,} sampled" if "sampled" in data else ""
         as_line(f"data.{name}: {data['rows']:,} rows in {data['files']:,} file(s){sampled}")
     if result["funnel"]:
-        table = Table("task", "given", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for key in _FUNNEL:
-            table.add_column(key, justify="right")
-        for name, counts in result["funnel"].items():
-            table.add_row(Text(name), Text(counts["given"] or ""), *(cell(counts[key]) for key in _FUNNEL))
+        tasks = result["funnel"].items()
+        lines = [[name, counts["given"] or "", *(cell(counts[key]) for key in _FUNNEL)] for name, counts in tasks]
         as_line("")
-        Console(width=_NEVER_WRAP, quiet=is_follower()).print(table)
+        as_table(["task", "given", *_FUNNEL], lines, names=2)
     for finding in result["findings"]:
         as_line(f"\n{finding['level']}: {finding['message']}")
     if not result["findings"]:
         as_line("\nNo faults found.")
+    if speed := result.get("speed"):
+        as_line(
+            f"\nWith no model, a worker reads {speed['rows_per_second']:,.0f} rows a second on {speed['threads']} "
+            "thread(s). If each worker trains at about that rate, the data is the limit: raise data.threads, or add "
+            "cores. If it trains at far less, the model is."
+        )
 
 
 def as_fusion(result: Mapping[str, Any]) -> None:
@@ -137,10 +134,11 @@ def as_export(result: Mapping[str, Any]) -> None:
         as_table(["", "run", "bundle", "change"], lines)
 
 
-def as_table(headings: list[str], lines: list[list[str]]) -> None:
+def as_table(headings: list[str], lines: list[list[str]], names: int = 1) -> None:
+    """The first few columns hold `names`, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for at, heading in enumerate(headings):
-        table.add_column(Text(heading), justify="right" if at else "left")
+        table.add_column(Text(heading), justify="right" if at >= names else "left")
     for line in lines:
         table.add_row(*map(Text, line))
     Console(width=_NEVER_WRAP, quiet=is_follower()).print(table)

@@ -1,4 +1,4 @@
-"""The TorchRec tables, their sharding plan and their initial weights."""
+"""The tables, their sharding plan and their initial weights."""
 
 import logging
 import warnings

@@ -1,58 +1,58 @@
-"""The seam between the tables and the dense model.
+"""From the tables' output to the dense model's input.
 
-FBGEMM updates a table during backward, once for each backward pass. So the graph is cut at the
-tables' output. The model can then run backward as often as it likes, and one gradient, checked
-and clipped, goes into the tables.
+FBGEMM updates a table during backward, once for each backward pass. So the graph is cut at the tables' output. The
+model can then run backward as often as it likes, and one gradient, checked and clipped, goes into the tables.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.transfer import to_device
-from funnelrank.features.batch import Bags
+from funnelrank.embeddings.collections import BAGS
+from funnelrank.embeddings.packing import Packer, Shape, Unpacked
+from funnelrank.features.encoding import Encoding
 from funnelrank.models.inputs import Inputs, Items
 
 
-@dataclass(frozen=True)
-class Lookup:
-    inputs: Inputs
-    outputs: list[Tensor]
-    """What the tables gave, still attached to them."""
-    seam: list[Tensor]
-    """The same values, detached. `inputs` is computed from these."""
+class Lookup(NamedTuple):
+    """What the tables gave for a batch. The tensors' sizes follow from `shape` alone."""
 
-    def update(self, gradients: list[Tensor]) -> None:
-        """Trains the tables, with one gradient for each tensor of the seam."""
-        moved = [gradient.to(output.device) for gradient, output in zip(gradients, self.outputs, strict=True)]
-        torch.autograd.backward(self.outputs, moved)
+    shape: Shape
+    tasks: int
+    order: list[str]
+    """The features of the collection of bags, in the order of its columns, which depends on the plan."""
+    words: Tensor
+    """The dense model's part of the packed batch."""
+    vectors: dict[str, Tensor]
+    """By collection: [batch, columns] for the bags, and [slots, width] for items."""
 
-
-def as_items(embeddings: Tensor, bags: Bags, gaps: np.ndarray | None = None) -> Items:
-    """Pads `embeddings`, one for each id of the bags. The places are worked out on the host."""
-    present = np.arange(max(int(bags.lengths.max()), 1)) < bags.lengths[:, None]
-    places = to_device(np.flatnonzero(present), embeddings.device)
-
-    def padded(flat: Tensor) -> Tensor:
-        return flat.new_zeros(present.size, *flat.shape[1:]).index_copy(0, places, flat).unflatten(0, present.shape)
-
-    buckets = None if gaps is None else padded(to_device(gaps.copy(), embeddings.device))
-    return Items(padded(embeddings), to_device(present, embeddings.device), buckets)
+    def update(self, gradients: Sequence[Tensor]) -> None:
+        """Trains the tables, with a gradient for each of `vectors`."""
+        torch.autograd.backward(list(self.vectors.values()), list(gradients))
 
 
-def as_one_item(sums: Tensor, bags: Bags) -> Items:
-    """A history that the table has pooled. Its one item has the mean of them all."""
-    return Items(as_means(sums, bags).unsqueeze(1), to_device(bags.lengths[:, None] > 0, sums.device), None)
-
-
-def sum_of(embeddings: Tensor, bags: Bags) -> Tensor:
-    """Pools `embeddings`, one for each id of the bags. An empty bag gives zeros."""
-    rows = np.repeat(np.arange(len(bags.lengths)), bags.lengths)
-    sums = embeddings.new_zeros(len(bags.lengths), embeddings.shape[1])
-    return sums.index_add(0, to_device(rows, embeddings.device), embeddings)
-
-
-def as_means(sums: Tensor, bags: Bags) -> Tensor:
-    return sums / to_device(np.maximum(bags.lengths, 1, dtype=np.float32)[:, None], sums.device)
+def as_inputs(lookup: Lookup, encoding: Encoding, packer: Packer) -> tuple[Inputs, Unpacked]:
+    batch, rows = packer.unpack(lookup.words, lookup.shape, lookup.tasks), lookup.shape[0]
+    blocks: dict[str, Tensor] = {}  # [batch, width], or a history's [batch, length, width]
+    by_item = {each.name for each in packer.histories}
+    for collection, vectors in lookup.vectors.items():
+        if collection != BAGS:
+            slots = packer.slots(collection, lookup.shape)
+            for name, block in zip(slots, vectors.split([rows * each for each in slots.values()]), strict=True):
+                blocks[name] = block.unflatten(0, (rows, -1)) if name in by_item else block
+        elif lookup.order == list(encoding.singles) and not batch.lengths:  # as the model takes them
+            return Inputs(vectors, batch.values, {}), batch
+        else:
+            widths = {each.name: encoding.tables[each.table].dim for each in encoding.looked_up}
+            blocks |= zip(lookup.order, vectors.split([widths[name] for name in lookup.order], 1), strict=True)
+    for name, lengths in batch.lengths.items():
+        blocks[name] = blocks[name] if name in by_item else blocks[name] / lengths.clamp(min=1)
+    histories = {}
+    for name in (each.name for each in encoding.histories):
+        items = blocks[name] if name in by_item else blocks[name].unsqueeze(1)  # one item, which is their mean
+        present = torch.arange(items.shape[1], device=items.device) < batch.lengths[name]
+        histories[name] = Items(items, present, batch.gaps.get(name))
+    pooled = torch.cat([batch.values[:, :0], *(blocks[each.name] for each in encoding.pooled)], 1)
+    return Inputs(pooled, batch.values, histories), batch

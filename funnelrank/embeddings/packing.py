@@ -1,42 +1,161 @@
-"""Lays a batch's ids end to end, feature after feature, as FBGEMM and TorchRec take them."""
+"""Lays a batch out in one buffer of 32-bit words, so that it reaches a GPU in one copy.
 
-from functools import lru_cache
+The buffer's first part is the dense model's. Its size follows from the `Shape` alone:
+
+    each task's weight of rows; the batch's `numbers`; each list's lengths; each history's gaps; hints
+
+The rest is the tables'. Each collection has its ids, their lengths, and for one of items, each id's slot.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.transfer import to_device
-from funnelrank.features.batch import Batch
+from funnelrank.embeddings.collections import BAGS, Collections
+from funnelrank.features.batch import Bags, Batch
 from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import MISSING
+from funnelrank.models.inputs import Labelling
+
+Shape = tuple[int, ...]
+"""What a batch is padded to: its rows, and then the length of each of `Packer.histories`."""
+Hints = Callable[[Batch, int], np.ndarray]
+"""Further integers that the host works out for the dense model, from a batch and its padded rows."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    batch: Batch
+    shape: Shape
+    buffer: Tensor
+    sizes: list[int]
+    """Of the dense model's part, and then three for each collection."""
+    counts: dict[str, int]
+    """How many ids each feature has, in the order of the collections."""
+
+    def set_totals(self, totals: np.ndarray) -> None:
+        """They are known only once the workers have compared their batches."""
+        self.buffer.numpy()[: len(totals)].view(np.float32)[:] = totals
+
+
+class Unpacked(NamedTuple):
+    totals: Tensor  # [tasks]
+    values: Tensor  # [batch, values]
+    labels: Labelling
+    lengths: dict[str, Tensor]  # [batch, 1] for each list
+    gaps: dict[str, Tensor]  # [batch, length]
+    hints: Tensor
 
 
 class Packer:
-    def __init__(self, names: list[str], encoding: Encoding, device: torch.device) -> None:
-        self.names, self._device = names, device
-        singles = encoding.singles
-        self._are_single = singles.keys() >= set(names)
-        self._places = slice(None) if names == list(singles) else [singles[name] for name in names if name in singles]
+    def __init__(self, encoding: Encoding, collections: Collections, is_pinned: bool) -> None:
+        self._singles, self._features, self._is_pinned = encoding.singles, collections.features, is_pinned
+        self._lists = [each.name for each in encoding.looked_up if each.name not in encoding.singles]
+        self._values = sum(encoding.valued.values())
+        self.histories = [each for each in encoding.histories if each.name not in self._features.get(BAGS, ())]
+        """Those that the model gets item by item."""
 
-    def ids(self, batch: Batch) -> Tensor:
-        if self._are_single and batch.singles is not None:
-            return to_device(batch.singles[self._places].astype(np.int64).ravel(), self._device)
-        return to_device(np.concatenate([batch.bags[name].ids for name in self.names], dtype=np.int64), self._device)
+    def least_shape(self, batch: Batch) -> Shape:
+        longest = (int(batch.lists[each.name].lengths.max(initial=1)) for each in self.histories)
+        return max(len(batch), 1), *longest
 
-    def lengths(self, batch: Batch) -> Tensor:
-        if self._are_single and batch.singles is not None:
-            return _one_to_a_bag(len(self.names) * len(batch.weight), self._device)[0]
-        lengths = np.concatenate([batch.bags[name].lengths for name in self.names], dtype=np.int64)
-        return to_device(lengths, self._device)
+    def slots(self, collection: str, shape: Shape) -> dict[str, int]:
+        """How many vectors each feature of a collection of items gives for a row. Where it is one, they are summed."""
+        lengths = {each.name: length for each, length in zip(self.histories, shape[1:], strict=True)}
+        return {name: lengths.get(name, 1) for name in self._features[collection]}
 
-    def offsets(self, batch: Batch) -> Tensor:
-        if self._are_single and batch.singles is not None:
-            return _one_to_a_bag(len(self.names) * len(batch.weight), self._device)[1]
-        offsets: Tensor = torch.ops.fbgemm.asynchronous_complete_cumsum(self.lengths(batch))
-        return offsets
+    def pack(self, batch: Batch, shape: Shape, hints: Hints | None = None) -> Packed:
+        """Padding looks nothing up, and weighs nothing."""
+        rows = shape[0]
+        gaps = [
+            _padded_gaps(batch.lists[each.name], rows, length)
+            for each, length in zip(self.histories, shape[1:], strict=True)
+            if each.timestamps
+        ]
+        lengths = [batch.lists[name].lengths[None] for name in self._lists]
+        parts = [[np.zeros(batch.tasks, np.int32), batch.numbers.view(np.int32), *lengths, *gaps]]
+        parts[0] += [hints(batch, rows)] if hints else []
+        counts: dict[str, int] = {}
+        for collection, names in self._features.items():
+            ids, lengths, its_counts = self._jagged(batch, names)
+            parts += [ids, lengths, [] if collection == BAGS else self._places(batch, collection, shape)]
+            counts |= zip(names, its_counts, strict=True)
+
+        def size(array: np.ndarray) -> int:
+            return len(array) * (rows if array.ndim == 2 else 1)
+
+        sizes = [sum(map(size, arrays)) for arrays in parts]
+        # PyTorch hands a pinned buffer out again only when the copy from it has ended.
+        buffer = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=self._is_pinned)
+        words, at = buffer.numpy(), 0
+        for array in (each for arrays in parts for each in arrays):
+            target, at = words[at : at + size(array)], at + size(array)
+            if array.ndim == 2:
+                target = target.reshape(-1, rows)
+                target[:, len(batch) :] = 0
+            target[..., : array.shape[-1]] = array
+        return Packed(batch, shape, buffer, sizes, counts)
+
+    def _jagged(self, batch: Batch, names: list[str]) -> tuple[list[np.ndarray], list[np.ndarray], list[int]]:
+        """Ids, lengths and counts, feature after feature. A run of single ids is handled at once."""
+        ids, lengths = [], []
+        counts: list[int] = []
+        for are_single, run in groupby(names, self._singles.__contains__):
+            if are_single:
+                matrix = batch.ids[[self._singles[name] for name in run]]
+                is_full = (present := matrix != MISSING).all()
+                ids.append(matrix.ravel() if is_full else matrix[present])
+                lengths.append(present)
+                counts += [len(batch)] * len(matrix) if is_full else present.sum(axis=1).tolist()
+                continue
+            for bags in map(batch.lists.__getitem__, run):
+                ids.append(bags.ids)
+                lengths.append(bags.lengths[None])
+                counts.append(len(bags.ids))
+        return ids, lengths, counts
+
+    def _places(self, batch: Batch, collection: str, shape: Shape) -> list[np.ndarray]:
+        slots = self.slots(collection, shape)
+        starts = accumulate((shape[0] * each for each in slots.values()), initial=0)
+        return [
+            start + _slots(batch.bags[name], length)
+            for (name, length), start in zip(slots.items(), starts, strict=False)
+        ]
+
+    def unpack(self, words: Tensor, shape: Shape, tasks: int) -> Unpacked:
+        """Views of the dense model's part."""
+        rows = shape[0]
+        timed = {
+            each.name: (rows, length) for each, length in zip(self.histories, shape[1:], strict=True) if each.timestamps
+        }
+        sizes = [tasks + (self._values + 3 * tasks + 1) * rows, len(self._lists) * rows, *map(prod, timed.values())]
+        floats, lengths, *gaps, hints = words.split([*sizes, len(words) - sum(sizes)])
+        floats = floats.view(torch.float32)
+        values, own, joint, _, weight = floats[tasks:].view(-1, rows).split([self._values, tasks, tasks, tasks, 1])
+        return Unpacked(
+            floats[:tasks],
+            values.T,
+            Labelling(own, joint, weight[0]),
+            dict(zip(self._lists, lengths.view(-1, rows, 1), strict=True)),
+            {name: each.view(size) for (name, size), each in zip(timed.items(), gaps, strict=True)},
+            hints,
+        )
 
 
-@lru_cache(maxsize=4)
-def _one_to_a_bag(bags: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Lengths and offsets, which are the same in batch after batch."""
-    return to_device(np.ones(bags, np.int64), device), to_device(np.arange(bags + 1), device)
+def _slots(bags: Bags, length: int) -> np.ndarray:
+    """Each id's place in [rows, length]. With a length of one, a row's ids share theirs."""
+    rows = bags.rows
+    return rows if length == 1 else np.asarray(rows * length + np.arange(len(rows)) - bags.offsets[rows])
+
+
+def _padded_gaps(bags: Bags, rows: int, length: int) -> np.ndarray:
+    assert bags.gaps is not None
+    padded = np.zeros(rows * length, np.int32)
+    padded[_slots(bags, length)] = bags.gaps
+    return padded

@@ -71,15 +71,16 @@ class _OverGloo(NoopPerfModel):
         return float(super().rate(plan) + _GLOO_ROUND_MS * len({(each.path, each.sharding_type) for each in plan}))
 
 
+def fused_settings(job: Job) -> dict[str, Any]:
+    return {"optimizer": _OPTIMIZERS[job.embeddings.optimizer], "learning_rate": job.embeddings.lr, "eps": EPSILON}
+
+
 def sharders(job: Job) -> list[Any]:
-    fused = {
-        "optimizer": _OPTIMIZERS[job.embeddings.optimizer],
-        "learning_rate": job.embeddings.lr,
-        "eps": EPSILON,
-    }
     precision = CommType.BF16 if job.embeddings.exchange == "bf16" else CommType.FP32
     codecs = get_qcomm_codecs_registry(QCommsConfig(forward_precision=precision, backward_precision=precision))
-    return [kind(fused_params=dict(fused), qcomm_codecs_registry=codecs) for kind in (_BagSharder, _ItemSharder)]
+    return [
+        kind(fused_params=fused_settings(job), qcomm_codecs_registry=codecs) for kind in (_BagSharder, _ItemSharder)
+    ]
 
 
 def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = False) -> Any:
@@ -95,9 +96,7 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
         pinned = table_setting(job.features, owners[name], "sharding") or job.embeddings.sharding
         shardings = ["table_wise"] if cluster.workers == 1 else _SHARDINGS[:2] if pinned == "auto" else [pinned]
         constraints[collections.table_keys[name]] = ParameterConstraints(
-            sharding_types=shardings,
-            compute_kernels=[kernel],
-            min_partition=4 * -(-table.dim // (4 * cluster.workers)),
+            sharding_types=shardings, compute_kernels=[kernel], min_partition=4 * -(-table.dim // (4 * cluster.workers))
         )
     over_gloo = cluster.device == "cpu"
     topology = Topology(
@@ -112,10 +111,7 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
         topology=topology,
         batch_size=-(-job.train.batch_size // cluster.workers),
         constraints=constraints,
-        proposer=[
-            GreedyProposer(),
-            UniformProposer(),
-        ],  # the default's grid search takes minutes on many tables
+        proposer=[GreedyProposer(), UniformProposer()],  # the default's grid search takes minutes on many tables
         storage_reservation=FixedPercentageStorageReservation(RESERVED),
         performance_model=_OverGloo(topology) if over_gloo else None,
         debug=False,

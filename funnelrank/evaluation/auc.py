@@ -5,6 +5,13 @@ import numpy as np
 MOST_SCORES = 2**18
 
 
+def weighted_auc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, most: int = MOST_SCORES) -> float | None:
+    """Of rows that are all in memory. A NaN label does not count."""
+    counts, known = ScoreCounts(most), ~np.isnan(labels)
+    counts.add(scores[known], labels[known], weights[known].astype(np.float64))
+    return counts.auc()
+
+
 class ScoreCounts:
     """The weight of positives and of negatives at each distinct score.
 

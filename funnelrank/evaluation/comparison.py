@@ -89,13 +89,13 @@ def compare_rows(
 
     def visit(paired: Paired) -> Iterator[tuple[_Pair, str, Labels]]:
         split = [(at + 1, rows) for at, rows in slices.split(paired.batch)] if slices else []
-        for at, rows in [(0, np.arange(paired.batch.rows)), *split]:
+        for at, rows in [(0, np.arange(len(paired.batch))), *split]:
             for output, pair in parts[at].items():
                 yield pair, output.column, read_labels(paired.batch, graph.index(output.task), output.joint, rows)
 
     counts = np.zeros(len(parts), np.int64)
     for paired in read():
-        counts[0] += paired.batch.rows
+        counts[0] += len(paired.batch)
         for at, rows in slices.split(paired.batch) if slices else ():
             counts[at + 1] += len(rows)
         for pair, column, labels in visit(paired):
@@ -106,7 +106,7 @@ def compare_rows(
             alone = splitmix64((first + labels.rows).astype(np.uint64))  # a row with no group is its own
             units = (np.where(labels.grouped, labels.groups, alone) % _UNITS).astype(np.int64)
             pair.add_influence(paired.old[column], paired.new[column], labels, units)
-        first += paired.batch.rows
+        first += len(paired.batch)
     whole, *rest = (
         {"rows": rows} | _judged(graph, part, margin) for rows, part in zip(counts.tolist(), parts, strict=True)
     )

@@ -31,8 +31,8 @@ def read_labels(batch: Batch, task: int, joint: bool, among: np.ndarray) -> Labe
     values = (batch.joint if joint else batch.own)[:, task]
     rows = among[~np.isnan(values[among]) & (batch.weight[among] > 0)]
     groups, grouped = np.zeros(len(rows), np.uint64), np.zeros(len(rows), bool)
-    if "group" in batch.source.schema.names:
-        column = batch.source["group"].take(rows)
+    if "group" in batch.extras:
+        column = batch.extras["group"].take(rows)
         groups, grouped = column.fill_null(0).to_numpy(), np.array(column.is_valid(), bool)
     return Labels(rows, values[rows].astype(np.float64), batch.weight[rows].astype(np.float64), groups, grouped)
 

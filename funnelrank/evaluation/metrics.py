@@ -21,7 +21,7 @@ class Metrics:
 
     def add(self, batch: Batch, own: np.ndarray, joint: np.ndarray) -> None:
         """`own` and `joint` are the predictions, [rows, tasks], with no padding."""
-        self._add(batch, own, joint, np.arange(batch.rows))
+        self._add(batch, own, joint, np.arange(len(batch)))
         for at, rows in self._slices.split(batch) if self._slices else ():
             self._parts[at]._add(batch, own, joint, rows)
 

@@ -53,7 +53,7 @@ class Slices:
     def split(self, batch: Batch) -> Iterator[tuple[int, np.ndarray]]:
         """Each slice that the batch has: its place in `values`, and its rows."""
         known = pa.array(self.values, self.field.type)
-        places = pc.index_in(batch.source[f"keep/{self.column}"], known, skip_nulls=False).to_numpy()
+        places = pc.index_in(batch.extras[f"keep/{self.column}"], known, skip_nulls=False).to_numpy()
         for at in np.unique(places).tolist():
             yield at, np.flatnonzero(places == at)
 

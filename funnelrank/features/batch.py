@@ -1,149 +1,135 @@
-"""Encoded rows as the flat arrays that the tables and the model take."""
+"""Encoded rows. This one type goes from the reader, through the shuffle, to the tables, the metrics and the server."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from funnelrank.features.block import Block
-from funnelrank.features.encoding import Encoder
 from funnelrank.features.keymaps import MISSING
-from funnelrank.features.types import Encoded
+from funnelrank.parquet.columns import owners
 
-_LISTS = (pa.LargeListArray, pa.FixedSizeListArray)
+_CELLS_IN_CACHE = 2**16
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Bags:
-    """One feature's row numbers: `lengths[0]` of them for the first row, and so on."""
+    """One feature's rows of its table: `lengths[0]` of them for the batch's first row, and so on."""
 
     ids: np.ndarray
     lengths: np.ndarray
     """Booleans, for a feature that is not a list."""
+    gaps: np.ndarray | None = None
+    """For each id of a history with timestamps, the bucket of its age."""
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The row that each id belongs to."""
+        return owners(self.lengths)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """Each row's first id, which is a history's newest, or MISSING."""
+        return np.where(self.lengths, np.append(self.ids, MISSING)[self.offsets[:-1]], MISSING)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    def slice(self, start: int, stop: int) -> "Bags":
+        return self._of(slice(self.offsets[start], self.offsets[stop]), self.lengths[start:stop])
+
+    def take(self, rows: np.ndarray) -> "Bags":
+        lengths = self.lengths[rows]
+        items = np.repeat(self.offsets[rows] - np.cumsum(lengths) + lengths, lengths)
+        return self._of(items + np.arange(len(items)), lengths)
+
+    def _of(self, items: Any, lengths: np.ndarray) -> "Bags":
+        return Bags(self.ids[items], lengths, None if self.gaps is None else self.gaps[items])
+
+    @staticmethod
+    def join(runs: Sequence["Bags"]) -> "Bags":
+        ids, lengths, gaps = zip(*((each.ids, each.lengths, each.gaps) for each in runs), strict=True)
+        return Bags(np.concatenate(ids), np.concatenate(lengths), None if gaps[0] is None else np.concatenate(gaps))
 
 
-@dataclass(slots=True)
-class _FullBags(Mapping[str, Bags]):
-    """Features with one id in every row. The tables take them as a matrix, so few are asked for one by one."""
+@dataclass(frozen=True)
+class Batch:
+    """A batch is cut from every lane at every step. So what has one number in a row lies in two matrices, and the
+    cost of a cut does not grow with the columns. Its arrays may be views: copy one before writing to it."""
 
-    ids: np.ndarray  # [features, batch]
-    places: Mapping[str, int]
-    present: np.ndarray
-
-    def __getitem__(self, name: str) -> Bags:
-        return Bags(self.ids[self.places[name]], self.present)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.places)
+    singles: Mapping[str, int]
+    """The features that look up one id at most, each with its place in `ids`."""
+    tasks: int
+    ids: np.ndarray  # [singles, rows], int32
+    numbers: np.ndarray  # [values + 3 * tasks + 1, rows], float32: `values`, `own`, `joint`, `orphan`, `weight`
+    lists: Mapping[str, Bags]
+    extras: Mapping[str, pa.Array]
+    """Columns that no model reads: `group`, `keep/COLUMN` and `side/COLUMN`."""
 
     def __len__(self) -> int:
-        return len(self.places)
+        return int(self.numbers.shape[1])
+
+    @property
+    def values(self) -> np.ndarray:  # [rows, values]
+        return self.numbers[: -1 - 3 * self.tasks].T
+
+    @property
+    def own(self) -> np.ndarray:  # [rows, tasks], as are the next two: see `Targets`
+        return self._labels(3)
+
+    @property
+    def joint(self) -> np.ndarray:
+        return self._labels(2)
+
+    @property
+    def orphan(self) -> np.ndarray:
+        return self._labels(1)
+
+    @property
+    def weight(self) -> np.ndarray:  # [rows]
+        return np.asarray(self.numbers[-1])
+
+    def _labels(self, from_last: int) -> np.ndarray:
+        return self.numbers[-1 - from_last * self.tasks : -1 - (from_last - 1) * self.tasks].T
+
+    @cached_property
+    def bags(self) -> dict[str, Bags]:
+        """Of every feature that looks ids up."""
+        present = self.ids != MISSING
+        singles = {name: Bags(self.ids[at][present[at]], present[at]) for name, at in self.singles.items()}
+        return {**singles, **self.lists}
+
+    def slice(self, start: int, count: int) -> "Batch":
+        stop = min(start + count, len(self))
+        lists = {name: each.slice(start, stop) for name, each in self.lists.items()}
+        extras = {name: each[start:stop] for name, each in self.extras.items()}
+        return Batch(self.singles, self.tasks, self.ids[:, start:stop], self.numbers[:, start:stop], lists, extras)
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        return Batch.join([self], rows)
+
+    @staticmethod
+    def join(runs: Sequence["Batch"], rows: np.ndarray | None = None) -> "Batch":
+        """The runs end to end; or of those, the `rows` that are named."""
+        if len(runs) == 1 and rows is None:
+            return runs[0]
+        ids, numbers = _joined([each.ids for each in runs], rows), _joined([each.numbers for each in runs], rows)
+        lists = {name: Bags.join([each.lists[name] for each in runs]) for name in runs[0].lists}
+        extras = {name: pa.concat_arrays([each.extras[name] for each in runs]) for name in runs[0].extras}
+        if rows is not None:
+            lists, extras = ({name: each.take(rows) for name, each in named.items()} for named in (lists, extras))
+        return Batch(runs[0].singles, runs[0].tasks, ids, numbers, lists, extras)
 
 
-@dataclass(slots=True)
-class Batch:
-    """Its arrays may be views or shared, and those by task lie column by column. Copy one before writing to it."""
-
-    rows: int
-    """With no padding."""
-    source: pa.RecordBatch
-    """The encoded rows, with no padding. In training and serving it has only some columns, and with none, no rows."""
-    bags: Mapping[str, Bags]
-    singles: np.ndarray | None  # [Encoding.singles, batch]
-    """Those features' ids once more, as one matrix, unless some are missing."""
-    gaps: dict[str, np.ndarray]
-    values: np.ndarray  # [batch, values]
-    own: np.ndarray  # [batch, tasks]
-    joint: np.ndarray  # [batch, tasks]
-    orphan: np.ndarray  # [batch, tasks]
-    weight: np.ndarray  # [batch]
-
-    def padded(self, size: int) -> "Batch":
-        """With empty rows added, which look nothing up and weigh nothing."""
-        if size == len(self.weight):
-            return self
-
-        def pad(array: np.ndarray) -> np.ndarray:
-            return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
-
-        arrays: dict[str, Any] = {
-            name: pad(getattr(self, name)) for name in ("values", "own", "joint", "orphan", "weight")
-        }
-        bags = {name: Bags(bags.ids, pad(bags.lengths)) for name, bags in self.bags.items()}
-        return replace(self, bags=bags, singles=None, **arrays)
-
-
-def collate(runs: list[pa.RecordBatch] | list[Block], encoder: Encoder) -> Batch:
-    if not runs:
-        runs = [encoder(pa.record_batch({column: pa.nulls(0) for column in encoder.columns}))]
-    if isinstance(runs[0], Block):
-        block = Block.join(runs)
-        return as_batch(block, len(block), block.others, encoder)
-    rows = runs[0] if len(runs) == 1 else pa.concat_batches(runs)
-    return as_batch(rows, len(rows), rows, encoder)
-
-
-def as_batch(columns: Encoded | pa.RecordBatch | Block, rows: int, source: pa.RecordBatch, encoder: Encoder) -> Batch:
-    encoding = encoder.encoding
-    present, weight, orphan = _defaults(rows, len(encoder.own_columns))
-    singles = _stacked(columns, encoder.single_columns, rows, np.int32)
-    is_full = not singles.size or singles.item(singles.argmin()) != MISSING  # a cheaper call than min
-    bags: Mapping[str, Bags] = (
-        _FullBags(singles, encoding.singles, present)
-        if is_full
-        else dict(zip(encoding.singles, map(_present, singles), strict=True))
-    )
-    if encoding.lists:
-        bags = {**bags, **{name: _listed(columns[f"ids/{name}"]) for name in encoding.lists}}
-    values = [_flat(columns[f"values/{name}"]).reshape(rows, width) for name, width in encoding.valued.items()]
-    own = joint = _stacked(columns, encoder.own_columns, rows, np.float32).T  # as for a task with no parent
-    if encoder.children:
-        joint, orphan = joint.copy("F"), orphan.copy("F")
-    for at, task in encoder.children.items():
-        joint[:, at], orphan[:, at] = _flat(columns[f"joint/{task}"]), _flat(columns[f"orphan/{task}"])
-    return Batch(
-        rows=rows,
-        source=source,
-        bags=bags,
-        singles=singles if is_full else None,
-        gaps={each.name: _flat(columns[f"gaps/{each.name}"]) for each in encoding.histories if each.timestamps},
-        values=np.concatenate(values, axis=1, dtype=np.float32) if values else np.zeros((rows, 0), np.float32),
-        own=own,
-        joint=joint,
-        orphan=orphan,
-        weight=_flat(columns["weight"]) if encoder.weight or encoder.always_weighs else weight,
-    )
-
-
-@lru_cache(maxsize=2)
-def _defaults(rows: int, tasks: int) -> tuple[np.ndarray, ...]:
-    """Every id is present, every weight is 1, and no event is an orphan. Batch after batch shares these."""
-    arrays = np.ones(rows, bool), np.ones(rows, np.float32), np.zeros((rows, tasks), np.float32, "F")
-    for each in arrays:
-        each.flags.writeable = False
-    return arrays
-
-
-def _flat(column: np.ndarray | pa.Array) -> np.ndarray:
-    if isinstance(column, np.ndarray):
-        return column
-    flat: np.ndarray = (column.flatten() if isinstance(column, _LISTS) else column).to_numpy(False)
-    return flat
-
-
-def _stacked(columns: Encoded | pa.RecordBatch | Block, names: list[str], rows: int, kind: type) -> np.ndarray:
-    if isinstance(columns, Block) and names:
-        return columns.stacked(names)
-    return np.array([_flat(columns[name]) for name in names], kind).reshape(len(names), rows)
-
-
-def _present(ids: np.ndarray) -> Bags:
-    present = ids != MISSING
-    return Bags(ids if np.count_nonzero(present) == len(ids) else ids[present], present)
-
-
-def _listed(column: pa.Array) -> Bags:
-    return Bags(_flat(column), np.diff(column.offsets.to_numpy()))
+def _joined(matrices: list[np.ndarray], rows: np.ndarray | None) -> np.ndarray:
+    if rows is None:
+        return np.concatenate(matrices, 1)
+    taken = np.empty((len(matrices[0]), len(rows)), matrices[0].dtype)
+    at_once = _CELLS_IN_CACHE // (sum(each.shape[1] for each in matrices) + 1) + 1
+    for some in (slice(start, start + at_once) for start in range(0, len(taken), at_once)):
+        # Joining a few columns brings them into the cache, where they are read at random. "wrap" skips a copy.
+        np.concatenate([each[some] for each in matrices], 1).take(rows, 1, taken[some], "wrap")
+    return taken

@@ -1,28 +1,33 @@
 """The fitted encoding, and the transform that applies it to rows."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Annotated
+from functools import cached_property, reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
+from funnelrank.features.batch import Bags, Batch
 from funnelrank.features.hashing import hash_keys
 from funnelrank.features.keymaps import Stored, Table
 from funnelrank.features.labels import labels_of, read_targets
-from funnelrank.features.leaves import Leaves
-from funnelrank.features.types import Encoded, History, Keys, Number, Vector
+from funnelrank.features.types.base import TYPES, Encoded, FeatureType, LookedUp, value_columns
+from funnelrank.features.types.sequence import History
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
-from funnelrank.parquet.columns import BadColumn, Logged, as_keys, as_numbers, is_null, item_type, key_kind
+from funnelrank.parquet.columns import BadColumn, as_keys, as_numbers, is_null, item_type, key_kind
 from funnelrank.parquet.manifest import Manifest, blaming
 from funnelrank.parquet.reader import Reader
+from funnelrank.parquet.sample import read_sample
 from funnelrank.parquet.selection import Selection
 
-AnyFeature = Annotated[Keys | Number | Vector | History | Leaves, Field(discriminator="kind")]
+if TYPE_CHECKING:
+    AnyFeature = FeatureType
+else:
+    AnyFeature = Annotated[reduce(or_, TYPES.values()), Field(discriminator="kind")]
 
 
 class Encoding(Stored):
@@ -39,39 +44,22 @@ class Encoding(Stored):
     """The share of all rows on which each task is known not to have happened."""
 
     @cached_property
-    def looked_up(self) -> list[Keys | Number | History | Leaves]:
-        return [feature for feature in self.features if not isinstance(feature, Vector)]
+    def looked_up(self) -> list[LookedUp]:
+        return [feature for feature in self.features if isinstance(feature, LookedUp)]
 
-    @property
-    def pooled(self) -> list[Keys | Number | Leaves]:
-        return [feature for feature in self.looked_up if not isinstance(feature, History)]
+    @cached_property
+    def pooled(self) -> list[LookedUp]:
+        """The features that give the model one embedding."""
+        return [feature for feature in self.looked_up if feature.lookup != "items"]
 
     @cached_property
     def singles(self) -> dict[str, int]:
         """The features that look up one id in a row at most, each with its place among them."""
-        names = [
-            each.name
-            for each in self.features
-            if isinstance(each, Number) or (isinstance(each, Keys) and not each.is_list)
-        ]
-        return {name: at for at, name in enumerate(names)}
-
-    @cached_property
-    def lists(self) -> list[str]:
-        """The other features that look ids up."""
-        return [each.name for each in self.looked_up if each.name not in self.singles]
+        return {name: at for at, name in enumerate(each.name for each in self.looked_up if each.lookup == "single")}
 
     @cached_property
     def histories(self) -> list[History]:
         return [feature for feature in self.features if isinstance(feature, History)]
-
-    @cached_property
-    def from_columns(self) -> list[Keys | Number | Vector | History]:
-        return [feature for feature in self.features if not isinstance(feature, Leaves)]
-
-    @cached_property
-    def from_features(self) -> list[Leaves]:
-        return [feature for feature in self.features if isinstance(feature, Leaves)]
 
     @property
     def table_bytes(self) -> dict[str, int]:
@@ -86,20 +74,19 @@ class Encoding(Stored):
     @cached_property
     def valued(self) -> dict[str, int]:
         """The features that also enter as plain numbers, with their widths."""
-        return {
-            feature.name: feature.length if isinstance(feature, Vector) else 1
-            for feature in self.features
-            if isinstance(feature, Number | Vector)
-        }
+        return {feature.name: feature.width for feature in self.features if feature.width}
+
+    @cached_property
+    def value_columns(self) -> dict[str, slice]:
+        return value_columns(self.features)
+
+
+NO_FEATURES = Encoding(tables={}, features=[], label_means={}, negative_shares={})
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Turns logged rows into encoded ones, which are Arrow columns too:
-
-    `ids/<feature>`, `values/<feature>` and `gaps/<feature>`; `own/<task>`, and for a task with a parent
-    `joint/<task>` and `orphan/<task>`; and `weight`, `group`, `keep/<column>` and `side/<column>` where asked for.
-    """
+    """Turns logged rows into a `Batch`."""
 
     encoding: Encoding
     graph: TaskGraph | None = None
@@ -110,8 +97,6 @@ class Encoder:
     """Holds the bias features at their served values, and so does not read them."""
     side: Sequence[str] = ()
     """Columns that the score reads as plain numbers."""
-    always_weighs: bool = False
-    """Where the log has no weight, gives each row one of 1. A batch needs none, but negative sampling changes them."""
 
     @cached_property
     def _needs(self) -> list[tuple[str, str, bool]]:
@@ -144,23 +129,17 @@ class Encoder:
         required = {column: key for column, key, optional in self._needs if not optional}
         return Selection(self.columns | required, self.columns.keys() - required.keys(), trained=self.serving)
 
-    @cached_property
-    def single_columns(self) -> list[str]:
-        return [f"ids/{name}" for name in self.encoding.singles]
+    def reader(self, manifest: Manifest) -> Reader[Batch]:
+        return Reader(self._typed(manifest), self.selection, self._encode)
 
-    @cached_property
-    def own_columns(self) -> list[str]:
-        return [f"own/{name}" for name in self.graph.names] if self.graph else []
+    def sample(self, manifest: Manifest, cells: int = 0, scale: int = 1) -> Batch:
+        """See `read_sample`. A row counts as one cell for each column, unless `cells` says otherwise."""
+        self.check(manifest)
+        return self.join(list(read_sample(self.reader(manifest), cells or len(self.columns), scale)))
 
-    @cached_property
-    def children(self) -> dict[int, str]:
-        """The tasks that have a parent, by their place among all the tasks."""
-        tasks = self.graph.tasks if self.graph else {}
-        return {at: name for at, (name, task) in enumerate(tasks.items()) if task.given}
-
-    def reader(self, manifest: Manifest) -> Reader:
-        reused = {column for column, uses in Counter(column for column, _, _ in self._needs).items() if uses > 1}
-        return Reader(self._typed(manifest), self.selection, self._encode, reused)
+    def join(self, runs: Sequence[Batch]) -> Batch:
+        """With no runs, a batch of no rows."""
+        return Batch.join(runs) if runs else self(pa.record_batch({column: pa.nulls(0) for column in self.columns}))
 
     def check(self, manifest: Manifest) -> None:
         """Refuses a file that lacks a column, or holds it in a type that cannot be read."""
@@ -170,13 +149,9 @@ class Encoder:
                 types = {name: column.type if column else pa.null() for name, column in found.items()}
                 self._encode(pa.record_batch({name: pa.nulls(0, kind) for name, kind in types.items()}))
 
-    def __call__(self, rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch:
+    def __call__(self, rows: pa.RecordBatch | pa.Table) -> Batch:
         """Encodes rows that are in memory. Their columns are found as a file's are."""
         return self._encode(self.selection(rows))
-
-    def unpacked(self, rows: pa.RecordBatch | pa.Table) -> Encoded:
-        """The same columns, before they are packed for the stream. A request is too small to repay that."""
-        return self._columns(self.selection(rows))
 
     def _typed(self, manifest: Manifest) -> Manifest:
         labels = labels_of(self.graph).values() if self.graph else ()
@@ -186,36 +161,32 @@ class Encoder:
             + [label.column for label in labels if label.choices and isinstance(label.choices[0], str)]
         )
 
-    def _encode(self, rows: Logged) -> pa.RecordBatch:
-        return pa.record_batch(self._columns(rows))
+    def _encode(self, rows: pa.RecordBatch) -> Batch:
+        weight = _weights(self.weight, rows[self.weight]) if self.weight else np.ones(len(rows), np.float32)
+        encoded, singles = self._features(rows), self.encoding.singles
+        targets = read_targets(self.graph, rows).values() if self.graph else ()
+        labels = [getattr(each, part)[None] for part in ("own", "joint", "orphan") for each in targets]
+        values = [each.values for each in encoded.values() if each.values is not None]
+        extras = {f"keep/{field.name}": _kept(rows[field.name], field) for field in self.keep}
+        extras |= {f"side/{column}": pa.array(as_numbers(column, rows[column])) for column in self.side}
+        extras |= {"group": _groups(self.group, rows[self.group])} if self.group else {}
+        numbers = np.empty((sum(map(len, values)) + len(labels) + 1, len(rows)), np.float32)
+        return Batch(
+            singles=singles,
+            tasks=len(targets),
+            ids=np.array([encoded[name].ids for name in singles], np.int32).reshape(len(singles), len(rows)),
+            numbers=np.concatenate([*values, *labels, weight[None]], out=numbers),
+            lists={name: each.ids for name, each in encoded.items() if isinstance(each.ids, Bags)},
+            extras=extras,
+        )
 
-    def _columns(self, rows: Logged) -> Encoded:
-        columns: Encoded = {}
-        if self.weight:
-            columns["weight"] = _weights(self.weight, rows[self.weight])
-        elif self.always_weighs:
-            columns["weight"] = np.ones(len(rows), np.float32)
-        for name, parts in self._features(rows).items():
-            columns |= {f"{part}/{name}": array for part, array in parts.items()}
-        targets = read_targets(self.graph, rows) if self.graph else {}
-        columns |= {f"own/{name}": each.own for name, each in targets.items()}
-        for name in self.children.values():
-            columns |= {f"joint/{name}": targets[name].joint, f"orphan/{name}": targets[name].orphan}
-        if self.group:
-            columns["group"] = _groups(self.group, rows[self.group])
-        for field in self.keep:
-            columns[f"keep/{field.name}"] = _kept(rows[field.name], field)
-        for column in self.side:
-            columns[f"side/{column}"] = as_numbers(column, rows[column])
-        return columns
-
-    def _features(self, rows: Logged) -> dict[str, Encoded]:
+    def _features(self, rows: pa.RecordBatch) -> dict[str, Encoded]:
         encoded: dict[str, Encoded] = {}
-        for feature in self.encoding.from_columns:
+        for feature in sorted(self.encoding.features, key=lambda each: each.is_derived):
             held = self.serving and feature.served is not None
             source = pa.record_batch({feature.name: pa.repeat(feature.served, len(rows))}) if held else rows
-            encoded[feature.name] = feature.encode(source, self.encoding.tables)
-        return encoded | {each.name: each.encode_from(encoded) for each in self.encoding.from_features}
+            encoded[feature.name] = feature.encode(source, self.encoding.tables, encoded)
+        return {feature.name: encoded[feature.name] for feature in self.encoding.features}
 
 
 def measuring_encoder(job: Job, encoding: Encoding, manifest: Manifest, serving: bool = False) -> Encoder:

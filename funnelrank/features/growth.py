@@ -3,20 +3,15 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
-from funnelrank.errors import UserError, listing
-from funnelrank.features.encoding import AnyFeature, Encoding
+from funnelrank.errors import UserError
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Table, Vocabulary
-from funnelrank.features.leaves import Leaves
-from funnelrank.features.survey import FeatureColumn
-from funnelrank.features.types import Number, Vector
+from funnelrank.features.types.base import FeatureColumn, FeatureType, require_same
 from funnelrank.job.schema import Job
 
 log = logging.getLogger(__name__)
-Fitted = TypeVar("Fitted", bound=AnyFeature)
-# What decides which row, or which number, a feature's value becomes.
-_MEANING = ("type", "bins", "task", "features", "trees", "depth")
 
 
 @dataclass(frozen=True)
@@ -40,29 +35,17 @@ class Earlier:
         for name in sorted(tables.keys() & self.encoding.tables.keys()):
             old, new = self.encoding.tables[name], tables[name]
             for key in ("kind", "keys", "rows", "dim"):
-                _require_same(f'table "{name}"', key, getattr(old, key, None), getattr(new, key, None))
+                require_same(f'table "{name}"', key, getattr(old, key, None), getattr(new, key, None))
 
-    def feature(self, job: Job, fitted: Fitted) -> Fitted:
+    def feature(self, job: Job, fitted: FeatureType) -> FeatureType:
         """The feature with its earlier bins, scale or trees, and its earlier served value unless the job states one."""
         if not (old := next((each for each in self.encoding.features if each.name == fitted.name), None)):
             return fitted
         was, now, about = self.job.features[old.source], job.features[fitted.source], f'feature "{old.name}"'
-        for key in _MEANING:
-            _require_same(about, key, getattr(was, key), getattr(now, key))
-        for key in ("table", "length"):
-            _require_same(about, key, getattr(old, key, None), getattr(fitted, key, None))
-        if isinstance(old, Leaves) and isinstance(fitted, Leaves) and (lost := set(old.inputs) - set(fitted.inputs)):
-            raise UserError(
-                f"run.warm_start: the trees of {about} split on {listing(sorted(lost))}, which the job no longer "
-                "gives them. Put that back, or rename the feature so that new trees are fitted."
-            )
+        for key in ("type", *fitted.fixed):
+            require_same(about, key, getattr(was, key), getattr(now, key))
         holds_on = now.role and now.serve_as is None and old.served is not None
-        kept = (
-            old.model_dump(exclude={"source", "served", "optional"})
-            if isinstance(old, Number | Vector | Leaves)
-            else {}
-        )
-        return cast(Fitted, fitted.model_copy(update=kept | {"served": old.served if holds_on else fitted.served}))
+        return fitted.grown_from(old).model_copy(update={"served": old.served if holds_on else fitted.served})
 
     def label_means(self, job: Job, fitted: dict[str, float]) -> dict[str, float]:
         """An amount's mean is the unit that its head has learnt to predict in."""
@@ -86,12 +69,3 @@ def _grown(old: Vocabulary, new: Vocabulary) -> list[Any]:
             *(old.name, old.rows, len(unseen) - room),
         )
     return [*old.values, *unseen[:room]]
-
-
-def _require_same(about: str, key: str, old: Any, new: Any) -> None:
-    if old != new:
-        raise UserError(
-            f"run.warm_start: {about} had {key} {old}, and now has {new}. What it has learnt would not keep its "
-            "meaning. Undo the change; or leave the feature out of one run, and add it to the next; or train "
-            "without run.warm_start."
-        )

@@ -2,19 +2,22 @@
 
 from functools import cached_property
 from itertools import repeat
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict, Field
 
+from funnelrank.errors import UserError
 from funnelrank.features.hashing import hash_to_rows
 from funnelrank.parquet.columns import KeyKind, as_keys, is_null
 
 MISSING = -1
 UNKNOWN = 0
 _FEW_KEYS = 512
+_MOST_VALUES = 100_000
+_FEWEST_ROWS = 64
 
 
 class Stored(BaseModel):
@@ -28,6 +31,9 @@ class _Table(Stored):
     rows: int
     dim: int
 
+    def rows_of(self, name: str, column: pa.Array) -> np.ndarray:
+        raise NotImplementedError
+
 
 class _KeyedTable(_Table):
     keys: KeyKind
@@ -37,10 +43,8 @@ class _KeyedTable(_Table):
             rows = np.append(self.rows_of(name, column.dictionary), np.int32(MISSING))
             return rows.take(column.indices.cast(pa.int32()).fill_null(-1).to_numpy())
         # FBGEMM folds an id that is out of range on to a real row, so the range is guaranteed here.
-        return self._rows(as_keys(name, column, self.keys))
-
-    def _rows(self, keys: pa.Array) -> np.ndarray:
-        rows = self._find(keys).astype(np.int32, copy=False)
+        keys = as_keys(name, column, self.keys)
+        rows = self._find(keys)
         if keys.null_count:
             rows[is_null(keys)] = MISSING
         return rows
@@ -67,17 +71,14 @@ class Vocabulary(_KeyedTable):
         return pa.array(self.values, pa.int64() if self.keys == "integers" else pa.large_binary())
 
     @cached_property
-    def _row_of(self) -> dict[int | bytes | None, int]:
-        return {None: MISSING} | {key: row for row, key in enumerate(self._known.to_pylist(), UNKNOWN + 1)}
-
-    def _rows(self, keys: pa.Array) -> np.ndarray:
-        if len(keys) > max(_FEW_KEYS, len(self.values) // 4):
-            return super()._rows(keys)
-        # Arrow hashes the whole vocabulary anew on each call, which would cost a request more than its own keys do.
-        return np.fromiter(map(self._row_of.get, keys.to_pylist(), repeat(UNKNOWN)), np.int32, len(keys))
+    def _row_of(self) -> dict[int | bytes, int]:
+        return {key: row for row, key in enumerate(self._known.to_pylist(), UNKNOWN + 1)}
 
     def _find(self, keys: pa.Array) -> np.ndarray:
-        return np.asarray(pc.index_in(keys, self._known).fill_null(UNKNOWN - 1).to_numpy() + 1)
+        if len(keys) > max(_FEW_KEYS, len(self.values) // 4):
+            return np.asarray(pc.index_in(keys, self._known).fill_null(UNKNOWN - 1).to_numpy() + 1)
+        # Arrow hashes the whole vocabulary anew on each call, which would cost a request more than its own keys do.
+        return np.fromiter(map(self._row_of.get, keys.to_pylist(), repeat(UNKNOWN)), np.int32, len(keys))
 
 
 class Direct(_Table):
@@ -87,3 +88,23 @@ class Direct(_Table):
 
 
 Table = Annotated[Hashed | Vocabulary | Direct, Field(discriminator="kind")]
+
+
+def by_frequency(keys: pa.ChunkedArray) -> pa.Array:
+    """The distinct keys, commonest first. Ties go by value, so the order of rows does not matter."""
+    counts = pa.Table.from_struct_array(pc.value_counts(keys.drop_null()))
+    return counts.sort_by([("counts", "descending"), ("values", "ascending")])["values"].combine_chunks()
+
+
+def fit_vocabulary(keys: pa.ChunkedArray, max_size: int | None) -> tuple[pa.Array, int]:
+    """The values, and the table's rows: by default, room for as many values again."""
+    values = by_frequency(keys)[: max_size - 1 if max_size else _MOST_VALUES]
+    return values, max_size or max(2 * len(values) + 1, _FEWEST_ROWS)
+
+
+def plain_keys(feature: str, column: str, keys: pa.Array) -> Any:
+    """As `encoding.json` holds them."""
+    try:
+        return (keys if pa.types.is_integer(keys.type) else keys.cast(pa.large_string())).to_pylist()
+    except pa.ArrowInvalid as error:
+        raise UserError(f'features.{feature}: "{column}" holds bytes that are not text. Use type: id.') from error

@@ -1,6 +1,5 @@
 """From label columns to what each task learns from and is measured on."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,17 +8,7 @@ import pyarrow.compute as pc
 
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Label, Task
-from funnelrank.parquet.columns import (
-    BadColumn,
-    KeyKind,
-    Logged,
-    as_flags,
-    as_keys,
-    as_numbers,
-    is_null,
-    key_kind,
-    plain,
-)
+from funnelrank.parquet.columns import BadColumn, KeyKind, as_keys, as_numbers, is_null, key_kind, plain
 
 _LARGEST_AMOUNT = float(np.finfo(np.float32).max)
 
@@ -46,12 +35,7 @@ def labels_of(graph: TaskGraph) -> dict[str, Label]:
     }
 
 
-def joint_column(task: str, encoded: Container[str]) -> str:
-    """Which of the encoded columns has the task's label on all rows. With no parent, that is its own."""
-    return joint if (joint := f"joint/{task}") in encoded else f"own/{task}"
-
-
-def read_targets(graph: TaskGraph, rows: Logged) -> dict[str, Targets]:
+def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
     labels = {name: observed(name, task, rows) for name, task in graph.tasks.items()}
     inside = {name: _condition(name, task.where, rows) for name, task in graph.tasks.items() if task.where}
     for name in reversed(graph.parents_first):  # so that an implied parent can imply its own
@@ -61,10 +45,6 @@ def read_targets(graph: TaskGraph, rows: Logged) -> dict[str, Targets]:
             labels[task.given] = np.where(labels[name] > 0, 1.0, labels[task.given])
     targets = {}
     for name, task in graph.tasks.items():
-        if not task.given:
-            own = labels[name].astype(np.float32)
-            targets[name] = Targets(own, own, np.broadcast_to(np.float32(0), len(rows)))
-            continue
         reached, cut_off = np.ones(len(rows), bool), np.zeros(len(rows), bool)
         for ancestor in graph.chains[name][:-1]:
             reached &= labels[ancestor] == 1
@@ -81,11 +61,9 @@ def read_targets(graph: TaskGraph, rows: Logged) -> dict[str, Targets]:
     return targets
 
 
-def observed(name: str, task: Task, rows: Logged) -> np.ndarray:
+def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:
     """One task's label as it was logged, whatever its parent did."""
     values, column = _evaluate(task.label, rows), task.label.column
-    if values.dtype == bool:  # which suits every kind
-        return values
     if task.kind == "binary":
         fits, need = (values == 0) | (values == 1), "binary"
         cure = f"Use label: {{column: {column}, at_least: 1}}, or another kind."
@@ -100,7 +78,7 @@ def observed(name: str, task: Task, rows: Logged) -> np.ndarray:
     return values
 
 
-def _condition(name: str, where: Label, rows: Logged) -> np.ndarray:
+def _condition(name: str, where: Label, rows: pa.RecordBatch) -> np.ndarray:
     values = _evaluate(where, rows)
     if (bad := (values != 0) & (values != 1) & ~np.isnan(values)).any():
         raise BadColumn(
@@ -110,12 +88,10 @@ def _condition(name: str, where: Label, rows: Logged) -> np.ndarray:
     return np.asarray(values == 1)
 
 
-def _evaluate(label: Label, rows: Logged) -> np.ndarray:
+def _evaluate(label: Label, rows: pa.RecordBatch) -> np.ndarray:
     column = plain(rows[label.column])
     if label.choices:
         return _is_among(label, column)
-    if not (label.over or label.clip) and label.at_least is None and (flags := as_flags(column)) is not None:
-        return flags
     if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         raise BadColumn(
             f'column "{label.column}" holds text. Say which text counts: {{column: {label.column}, equals: TEXT}}.'

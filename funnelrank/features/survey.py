@@ -1,47 +1,20 @@
 """The columns that a job's features read: which they are, what kind of keys they hold, and a sample."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.errors import UserError, nearest
-from funnelrank.job.features import MAX_FEATURES, Feature
+from funnelrank.features.types.base import FeatureColumn
+from funnelrank.job.features import MAX_FEATURES
 from funnelrank.job.schema import Job
-from funnelrank.parquet.columns import (
-    KeyKind,
-    as_keys,
-    as_lists,
-    as_numbers,
-    is_list,
-    item_type,
-    key_kind,
-    list_array,
-)
+from funnelrank.parquet.columns import KeyKind, item_type, key_kind
 from funnelrank.parquet.manifest import Manifest, blaming
 from funnelrank.parquet.reader import Reader
 from funnelrank.parquet.sample import read_sample
 from funnelrank.parquet.selection import Selection
-
-
-@dataclass(frozen=True)
-class FeatureColumn:
-    """A column that a feature reads."""
-
-    name: str
-    source: str
-    feature: Feature
-
-    @property
-    def table(self) -> str:
-        return self.feature.table or self.name
-
-    @property
-    def is_keyed(self) -> bool:
-        return self.feature.type in ("id", "category", "sequence")
 
 
 def feature_columns(job: Job, manifest: Manifest) -> list[FeatureColumn]:
@@ -70,13 +43,13 @@ def feature_columns(job: Job, manifest: Manifest) -> list[FeatureColumn]:
             raise UserError(
                 f'features.{column.source}: its column "{column.name}" has the name of a table. Rename the table.'
             )
-    return [column for column in columns if column.feature.type != "leaves"]
+    return [column for column in columns if not column.type.is_derived]
 
 
 def key_kinds(columns: list[FeatureColumn], manifest: Manifest) -> dict[str, KeyKind]:
     """Whether each keyed table takes integers or text. All its columns must agree, in every file."""
     first: dict[str, tuple[KeyKind, str, str]] = {}
-    keyed = [column for column in columns if column.is_keyed]
+    keyed = [column for column in columns if column.type.is_keyed]
     for column in keyed:
         for path, stored in manifest.types(column.name).items():
             with blaming(path):
@@ -92,26 +65,20 @@ def key_kinds(columns: list[FeatureColumn], manifest: Manifest) -> dict[str, Key
 def sample_values(
     columns: list[FeatureColumn], kinds: Mapping[str, KeyKind], manifest: Manifest
 ) -> dict[str, pa.ChunkedArray]:
-    """Each column's sampled keys or numbers, as lists where it is a vector."""
-
-    def values(column: FeatureColumn, array: pa.Array) -> pa.Array:
-        if column.feature.type == "number":
-            return pa.array(as_numbers(column.name, array))
-        if column.feature.type == "vector":
-            lists = as_lists(column.name, array)
-            return list_array(lists.lengths, as_numbers(column.name, lists.items))
-        if is_list(array.type):
-            lists = as_lists(column.name, array)
-            return list_array(lists.lengths, as_keys(column.name, lists.items, kinds[column.table]))
-        return list_array(np.ones(len(array), np.int64), as_keys(column.name, array, kinds[column.table]))
+    """What each column's type keeps of a sample."""
 
     def transform(rows: pa.RecordBatch) -> pa.RecordBatch:
-        return pa.record_batch({column.name: values(column, rows[column.name]) for column in columns})
+        return pa.record_batch(
+            {
+                each.name: each.type.sample(each.name, rows[each.name], kinds.get(each.table, "integers"))
+                for each in columns
+            }
+        )
 
     wanted = {column.name: f"features.{column.source}" for column in columns}
     reader = Reader(manifest, Selection(wanted, {each.name for each in columns if each.feature.optional}), transform)
     table = pa.Table.from_batches(read_sample(reader, len(columns)))
     return {
-        column.name: pc.list_flatten(table[column.name]) if column.is_keyed else table[column.name]
+        column.name: pc.list_flatten(table[column.name]) if column.type.is_keyed else table[column.name]
         for column in columns
     }

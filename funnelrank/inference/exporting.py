@@ -21,7 +21,7 @@ from funnelrank.serving.bundle import drafting, write_description
 from funnelrank.serving.checking import Answer, auc_cost, check
 from funnelrank.serving.export_request import Export
 from funnelrank.serving.fusion_file import confirm_fusion
-from funnelrank.serving.model import Model
+from funnelrank.serving.model import ServedModel
 from funnelrank.serving.probe import probe
 from funnelrank.serving.tables import write_tables
 from funnelrank.storage import Location
@@ -54,7 +54,7 @@ def export(asked: Export, team: Team) -> dict[str, Any]:
             with draft.pop_all():
                 write_description(paths["description"], asked.description(saved.progress.step))
                 write_onnx(network.ranker.cpu(), asked.job.graph, answers[0].inputs, paths["model"])
-                model = Model(paths)
+                model = ServedModel(paths)
                 return {
                     "step": saved.progress.step,
                     "tables": asked.precision,
@@ -70,9 +70,11 @@ def export(asked: Export, team: Team) -> dict[str, Any]:
 def _answer(network: Network, batch: Batch) -> Answer:
     ranker = network.ranker.eval()
     with torch.no_grad():
-        inputs = network.tables.lookup(network.tables.request(batch), network.team.device).inputs
+        inputs, _ = network.inputs(network.look_up(batch))
         own = ranker.predictions(ranker(inputs).logits)[0]
-    return Answer(batch, {name: each.cpu().numpy() for name, each in named_inputs(inputs).items()}, own.cpu().numpy())
+    return Answer(
+        batch, {name: each.cpu().contiguous().numpy() for name, each in named_inputs(inputs).items()}, own.cpu().numpy()
+    )
 
 
 def _blocks(encoding: Encoding, checkpoint: Location) -> Iterator[tuple[str, int, np.ndarray]]:

@@ -4,20 +4,22 @@ import logging
 import os
 import socket
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from funnelrank.embeddings.lookup import Lookup
+from funnelrank.embeddings.lookup import Lookup, as_inputs
+from funnelrank.embeddings.packing import Shape, Unpacked
 from funnelrank.embeddings.planning import HAS_GPU_KERNELS, Cluster, on_devices, plan_tables
 from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.embeddings.tables import Tables
-from funnelrank.embeddings.transfer import Request
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
+from funnelrank.models.inputs import Inputs
 from funnelrank.models.objective import Objective
 from funnelrank.models.ranker import Ranker
+from funnelrank.stream.pool import default_threads
 from funnelrank.workers.team import Team
 
 log = logging.getLogger(__name__)
@@ -30,23 +32,24 @@ class Network:
         """`by_item` looks every sequence up item by item, as a bundle does, even one that a table could pool."""
         self.job, self.encoding, self.team = job, encoding, team
         self.objective = Objective(job.graph, encoding.label_means)
-        self.rows = -(-job.train.batch_size // team.size)
-        """In a worker's usual batch."""
-        # A GPU multiplies so fast that finding the repeats would cost more than it saves.
-        self._finds_repeats = team.device.type == "cpu" and job.train.precision != "bf16"
-        self.ranker = team.alone(lambda: Ranker(job, encoding, self.rows)).to(team.device)
-        on_host = _tables_stay_on_host(job.embeddings.placement, team)
-        device, group = (torch.device("cpu"), team.host_group) if on_host else (team.device, team.group)
+        self.ranker = team.alone(lambda: Ranker(job, encoding)).to(team.device)
+        device = torch.device("cpu") if _tables_stay_on_host(job.embeddings.placement, team) else team.device
         cluster = _cluster(team, device)
         plan = team.lead(lambda: plan_tables(job, encoding, cluster, by_item))
-        self.tables = Tables(job, encoding, on_devices(plan, team.each(lambda: str(device))), group, device, by_item)
+        self.tables = Tables(job, encoding, on_devices(plan, team.each(lambda: str(device))), team, device, by_item)
 
-    def lookup(self, request: Request) -> Lookup:
-        clock = self.team.clock
-        lookup = self.tables.lookup(request, self.team.device, lambda: clock.charge("lookup"))
-        clock.charge("exchange" if self.team.size > 1 else "lookup")
-        repeats = self.ranker.encoder.few_valued.find(request.batch.bags) if self._finds_repeats else None
-        return replace(lookup, inputs=lookup.inputs._replace(repeats=repeats))
+    @property
+    def threads(self) -> int:
+        """For the stream. A launcher gives torch the worker's share of the cores."""
+        return self.job.data.threads or default_threads(torch.get_num_threads())
+
+    def look_up(self, batch: Batch, shape: Shape | None = None) -> Lookup:
+        """With nothing sent ahead. Several workers must give one `shape`, unless they have the same batch."""
+        packer = self.tables.packer
+        return self.tables.lookup(self.tables.request(packer.pack(batch, shape or packer.least_shape(batch))))
+
+    def inputs(self, lookup: Lookup) -> tuple[Inputs, Unpacked]:
+        return as_inputs(lookup, self.encoding, self.tables.packer)
 
     def weights(self) -> list[Shard]:
         return [

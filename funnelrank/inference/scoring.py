@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from funnelrank.evaluation.slices import Slices
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
 from funnelrank.inference.network import Network
-from funnelrank.models.ranker import Outputs
 from funnelrank.parquet.manifest import Manifest, Piece
+from funnelrank.stream.pool import streaming
 from funnelrank.stream.rows import scoring_rows
-from funnelrank.workers.lockstep import batches_ahead, lockstep
+from funnelrank.workers.lockstep import Offer, lockstep
 
 log = logging.getLogger(__name__)
 _SMALLEST_BATCH = 1024
@@ -26,28 +27,34 @@ _SMALLEST_BATCH = 1024
 @dataclass(frozen=True)
 class Scored:
     batch: Batch
-    outputs: Outputs
-    own: np.ndarray  # [rows, tasks], with no padding
+    losses: np.ndarray  # [tasks], summed over the rows; empty for a batch with no labels
+    own: np.ndarray  # [rows, tasks]
     joint: np.ndarray  # [rows, tasks]
 
 
 def score(network: Network, encoder: Encoder, manifest: Manifest, pieces: list[Piece]) -> Generator[Scored, None, None]:
     """This worker's contiguous share of the pieces, in order."""
-    team = network.team
+    team, packer = network.team, network.tables.packer
     size = max(network.job.train.batch_size // team.size, _SMALLEST_BATCH)
-    rows = scoring_rows(encoder.reader(manifest), pieces, size, team.rank, team.size)
+    rows = partial(scoring_rows, encoder.reader(manifest), pieces, size, team.rank, team.size)
+
+    def offer(runs: list[Batch]) -> Offer[Batch]:
+        return Offer(batch := encoder.join(runs), packer.least_shape(batch), np.zeros(0))
+
     network.ranker.eval()
     not_finite = 0
     try:
-        with batches_ahead(rows, encoder) as batches:
-            for turn in lockstep(team, batches, encoder):
-                if turn.stop:
+        with streaming(rows, network.threads, offer) as offers:
+            for batch, shape, _, stop, _ in lockstep(team, offers, offer([])):
+                if stop:
                     raise Stopped("Stopped by a signal.")
                 with torch.no_grad():
-                    outputs = network.ranker(network.lookup(network.tables.request(turn.batch)).inputs)
-                    own, joint = network.ranker.predictions(outputs.logits[: turn.batch.rows])
+                    inputs, rest = network.inputs(network.look_up(batch, shape))
+                    outputs = network.ranker(inputs)
+                    own, joint = network.ranker.predictions(outputs.logits[: len(batch)])
+                    losses = network.objective.losses(outputs, rest.labels, rest.totals) if batch.tasks else rest.totals
                 not_finite += int((~own.isfinite()).any(1).sum())
-                yield Scored(turn.batch, outputs, own.cpu().numpy(), joint.cpu().numpy())
+                yield Scored(batch, *(each.cpu().numpy() for each in (losses, own, joint)))
     finally:
         network.ranker.train()
     if not_finite:
@@ -67,7 +74,7 @@ def measure(
     metrics, sums = Metrics(network.job.graph, slices), np.zeros((2, len(tasks)))
     for scored in score(network, encoder, manifest, pieces):
         metrics.add(scored.batch, scored.own, scored.joint)
-        sums[0] += objective.losses(scored.outputs, scored.batch, np.ones(len(tasks))).cpu().numpy()
+        sums[0] += scored.losses
         sums[1] += objective.weights(scored.batch)
     for theirs in team.to_leader(metrics):
         metrics.merge(theirs)

@@ -24,7 +24,6 @@ from funnelrank.workers.team import Team
 
 log = logging.getLogger(__name__)
 _MOST_TRIES = 30
-_KEPT_FOR_FUSING = ("own/", "joint/", "side/")
 
 
 def load_best(network: Network, run: RunFolder, also: Callable[[Location], object] | None = None) -> Saved:
@@ -68,10 +67,10 @@ def predicted_rows(scoring: Scoring, most: int, team: Team) -> tuple[pa.Table, S
     names, mine = scoring.job.graph.names, []
     network, checkpoint = _load(scoring, team)
     for scored in score(network, scoring.encoder, scoring.data, first_of_each(scoring.data, most)):
-        source = scored.batch.source
-        kept = {name: source[name] for name in source.schema.names if name.startswith(_KEPT_FOR_FUSING)}
-        kept["weight"] = scored.batch.weight[: scored.batch.rows]
-        mine.append(pa.table(kept | {f"predicted/{name}": scored.own[:, at] for at, name in enumerate(names)}))
+        batch = scored.batch
+        parts = {"own": batch.own, "joint": batch.joint, "predicted": scored.own}
+        by_task = {f"{part}/{name}": each[:, at] for part, each in parts.items() for at, name in enumerate(names)}
+        mine.append(pa.table({**batch.extras, "weight": batch.weight, **by_task}))
     rows = pa.concat_tables(mine).combine_chunks()
     return pa.concat_tables([rows, *team.to_leader(rows)]), checkpoint
 
@@ -84,9 +83,9 @@ def predict(scoring: Scoring, fusion: Fusion | None, out: Location, scratch: Loc
     parts = [out] if team.size == 1 else [scratch / f"part-{rank}.parquet" for rank in range(team.size)]
 
     def columns(scored: Scored) -> pa.RecordBatch:
-        kept = [scored.batch.source[f"keep/{field.name}"] for field in scoring.encoder.keep]
+        kept = [scored.batch.extras[f"keep/{field.name}"] for field in scoring.encoder.keep]
         own = dict(zip(graph.names, scored.own.T, strict=True))
-        predicted = output_columns(graph, fusion, own, scored.batch.source)
+        predicted = output_columns(graph, fusion, own, scored.batch.extras)
         return pa.record_batch([*kept, *predicted], schema=schema)
 
     with ExitStack() as stack:

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from funnelrank.features.batch import Bags, Batch
-from funnelrank.features.encoding import AnyFeature, Encoding
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.hashing import splitmix64
-from funnelrank.features.keymaps import MISSING, UNKNOWN, Hashed
-from funnelrank.features.types import History, Keys, Number, Vector
+from funnelrank.features.keymaps import UNKNOWN, Hashed
+from funnelrank.features.types.base import FeatureType, LookedUp
 from funnelrank.intake.findings import Finding
 from funnelrank.intake.signals import Leaks, holds_candidate, key_codes, number_codes
 from funnelrank.job.schema import Job
-from funnelrank.parquet.columns import owners
 
 _SHIFT = 0.25
 _MORE_TWINS = 0.01
@@ -23,7 +22,7 @@ def leaks(job: Job, encoding: Encoding, sample: Batch) -> Iterator[Finding]:
     amounts = {name for name, task in job.tasks.items() if task.given and task.kind == "amount"}
     finder = Leaks(dict(zip(job.tasks, sample.own.T, strict=True)), amounts)
     for feature in encoding.looked_up:
-        for what, codes in _views(job, feature, sample):
+        for what, codes in _views(job, encoding, feature, sample):
             if leak := finder.find(codes):
                 yield Finding(
                     "error" if leak.certain else "warning",
@@ -33,60 +32,57 @@ def leaks(job: Job, encoding: Encoding, sample: Batch) -> Iterator[Finding]:
                 )
 
 
-def _views(job: Job, feature: AnyFeature, sample: Batch) -> Iterator[tuple[str, np.ndarray]]:
+def _views(job: Job, encoding: Encoding, feature: LookedUp, sample: Batch) -> Iterator[tuple[str, np.ndarray]]:
     """The feature as codes, in each way that it might give a label away."""
     bags, what = sample.bags[feature.name], f'feature "{feature.name}"'
-    if isinstance(feature, Number):
-        yield what, number_codes(np.where(bags.lengths, sample.source[f"values/{feature.name}"].to_numpy(), np.nan))
-    elif isinstance(feature, Keys) and not feature.is_list:
-        yield what, key_codes(_first_ids(bags))
+    if feature.width:
+        yield (
+            what,
+            number_codes(np.where(bags.lengths, sample.numbers[encoding.value_columns[feature.name]][0], np.nan)),
+        )
+    elif feature.lookup == "single":
+        yield what, key_codes(bags.firsts)
     else:
         yield f"the length of {what}", key_codes(bags.lengths)
-    if isinstance(feature, History) and (query := job.features[feature.source].query):
-        yield f'whether {what} holds "{query}"', holds_candidate(bags.lengths, bags.ids, _first_ids(sample.bags[query]))
+    if query := job.features[feature.source].query:
+        yield f'whether {what} holds "{query}"', holds_candidate(bags.lengths, bags.ids, sample.bags[query].firsts)
 
 
-def _first_ids(bags: Bags) -> np.ndarray:
-    lengths = bags.lengths.astype(np.int64)
-    return np.where(lengths, np.append(bags.ids, MISSING)[np.cumsum(lengths) - lengths], MISSING)
-
-
-def _filled(feature: AnyFeature, sample: Batch) -> np.ndarray:
+def _filled(encoding: Encoding, feature: FeatureType, sample: Batch) -> np.ndarray:
     """Whether each row has a value."""
-    if isinstance(feature, Vector):
-        vectors = np.asarray(sample.source[f"values/{feature.name}"].flatten()).reshape(sample.rows, -1)
-        return np.count_nonzero(vectors, axis=1) > 0
+    if not isinstance(feature, LookedUp):
+        return np.count_nonzero(sample.numbers[encoding.value_columns[feature.name]], axis=0) > 0
     return sample.bags[feature.name].lengths > 0
 
 
 def empty_features(encoding: Encoding, train: Batch) -> Iterator[Finding]:
     for feature in encoding.features:
-        filled = _filled(feature, train)
-        constant = isinstance(feature, Keys | Number) and filled.all() and not np.ptp(train.bags[feature.name].ids)
+        filled = _filled(encoding, feature, train)
+        constant = feature.name in encoding.singles and filled.all() and not np.ptp(train.bags[feature.name].ids)
         if constant or not filled.any():
             yield Finding(
                 "warning",
                 "empty",
-                f'feature "{feature.name}" {"has one value" if constant else "is empty"} in all {train.rows:,} sampled '
+                f'feature "{feature.name}" {"has one value" if constant else "is empty"} in all {len(train):,} sampled '
                 "rows of data.train. Mend the join that should fill it, or remove it.",
             )
 
 
 def shifts(encoding: Encoding, train: Batch, valid: Batch) -> Iterator[Finding]:
     for feature in encoding.features:
-        filled = [_filled(feature, sample) for sample in (train, valid)]
+        filled = [_filled(encoding, feature, sample) for sample in (train, valid)]
         what = None
         if _distance(*filled) > _SHIFT or (
-            filled[0].any() and not filled[1].any() and filled[0].mean() * valid.rows > 20
+            filled[0].any() and not filled[1].any() and filled[0].mean() * len(valid) > 20
         ):
             what = f"has a value in {filled[0].mean():.1%} of data.train, and in {filled[1].mean():.1%} of data.valid"
-        elif not isinstance(feature, Vector) and all(each.any() for each in filled):
+        elif isinstance(feature, LookedUp) and all(each.any() for each in filled):
             before, after = (sample.bags[feature.name].ids for sample in (train, valid))
             if isinstance(encoding.tables[feature.table], Hashed):
                 what = _new_ids(before, after)
             elif (distance := _distance(before, after)) > _SHIFT:
                 what = f"shifts: {distance:.0%} or more of its values in data.valid must change to match data.train"
-                if not isinstance(feature, Number) and (unknown := np.mean(after == UNKNOWN)) > _SHIFT:
+                if feature.is_keyed and (unknown := np.mean(after == UNKNOWN)) > _SHIFT:
                     what += f", and {unknown:.0%} are unknown to it"
         if what:
             cure = "Check that both were logged in the same way and unit; if so, it may not be worth keeping."
@@ -130,9 +126,9 @@ def shared_rows(train: Batch, valid: Batch, train_share: float) -> Iterator[Find
 
 
 def _row_hashes(sample: Batch) -> np.ndarray:
-    hashes = np.zeros(sample.rows, np.uint64)
+    hashes = np.zeros(len(sample), np.uint64)
     for bags in sample.bags.values():
-        np.add.at(hashes, owners(bags.lengths.astype(np.int64)), splitmix64(bags.ids.astype(np.uint64)))
+        np.add.at(hashes, bags.rows, splitmix64(bags.ids.astype(np.uint64)))
         hashes = splitmix64(hashes)
     for column in (*sample.values.T, *np.nan_to_num(sample.joint, nan=-1).T):
         hashes = splitmix64(hashes ^ np.ascontiguousarray(column).view(np.uint32))

@@ -33,7 +33,7 @@ def one_class(job: Job, key: str, sample: Batch, is_whole: bool) -> Iterator[Fin
             yield Finding(
                 "error" if is_whole and key == "data.train" else "warning",
                 "label",
-                f'task "{name}" has {found} in {sample.rows:,} {"" if is_whole else "sampled "}rows of {key}. Check '
+                f'task "{name}" has {found} in {len(sample):,} {"" if is_whole else "sampled "}rows of {key}. Check '
                 f'column "{task.label.column}", and what tasks.{name} says of it.',
             )
 

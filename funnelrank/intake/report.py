@@ -3,18 +3,15 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from funnelrank.features.batch import Batch, collate
-from funnelrank.features.encoding import Encoder, Encoding, measuring_encoder
+from funnelrank.features.encoding import NO_FEATURES, Encoder, measuring_encoder
 from funnelrank.features.fit import fit_encoding, fit_features, require_labels
 from funnelrank.intake import features, footers, funnel, tables
 from funnelrank.intake.findings import Finding, noting, worst_first
+from funnelrank.intake.speed import stream_speed
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.parquet.sample import read_sample
 from funnelrank.runs.start import settled
 from funnelrank.stream.schedule import choose_order
-
-_NO_FEATURES = Encoding(tables={}, features=[], label_means={}, negative_shares={})
 
 
 @dataclass
@@ -24,8 +21,8 @@ class _Report:
     findings: list[Finding] = field(default_factory=list)
 
 
-def check_job(job: Job) -> dict[str, Any]:
-    report = _Report()
+def check_job(job: Job, with_speed: bool) -> dict[str, Any]:
+    report, speed = _Report(), None
     with noting(report.findings, "files"):
         train, valid = footers.scan_job(job)
         job = settled(job, train)
@@ -36,22 +33,24 @@ def check_job(job: Job) -> dict[str, Any]:
         with noting(report.findings, "schema"):
             report.findings += footers.differing_schemas(job, train, valid)
             _check_features(job, train, valid, labels_are_sound, report.findings)
+        if with_speed and all(each.level != "error" for each in report.findings):
+            speed = stream_speed(job, train)
     report.findings = worst_first(report.findings)
-    return asdict(report)
+    return asdict(report) | ({"speed": speed} if with_speed else {})
 
 
 def _check_labels(job: Job, train: Manifest, valid: Manifest | None, report: _Report) -> bool:
     """Apart from the features, so that a fault in either leaves the other's findings."""
     with noting(report.findings, "label"):
         require_labels(job, train)
-        sample = _sample(Encoder(_NO_FEATURES, job.graph, job.data.weight), train)
-        report.funnel, report.data["train"]["sampled"] = funnel.count_funnel(job, sample), sample.rows
-        report.findings += funnel.one_class(job, "data.train", sample, sample.rows == train.rows)
+        sample = Encoder(NO_FEATURES, job.graph, job.data.weight).sample(train)
+        report.funnel, report.data["train"]["sampled"] = funnel.count_funnel(job, sample), len(sample)
+        report.findings += funnel.one_class(job, "data.train", sample, len(sample) == train.rows)
         report.findings += funnel.orphans(job, report.funnel)
         if valid:
-            sample = _sample(measuring_encoder(job, _NO_FEATURES, valid), valid)
-            report.data["valid"]["sampled"] = sample.rows
-            report.findings += funnel.one_class(job, "data.valid", sample, sample.rows == valid.rows)
+            sample = measuring_encoder(job, NO_FEATURES, valid).sample(valid)
+            report.data["valid"]["sampled"] = len(sample)
+            report.findings += funnel.one_class(job, "data.valid", sample, len(sample) == valid.rows)
         return True
     return False
 
@@ -60,19 +59,14 @@ def _check_features(job: Job, train: Manifest, valid: Manifest | None, labelled:
     encoding = fit_features(job, train)
     findings += tables.large_tables(encoding)
     encoder = Encoder(tables.without_collisions(encoding), job.graph if labelled else None)
-    sample = _sample(encoder, train)
-    share = sample.rows / train.rows
+    sample = encoder.sample(train)
+    share = len(sample) / train.rows
     findings += [*features.empty_features(encoding, sample), *tables.small_tables(encoding, sample, share)]
     if labelled:
         findings += features.leaks(job, encoding, sample)
     if valid:
-        held_out = _sample(encoder, valid)
+        held_out = encoder.sample(valid)
         findings += [*features.shifts(encoding, sample, held_out), *features.shared_rows(sample, held_out, share)]
     needs_more = job.data.negative_sampling or any(each.type == "leaves" for each in job.features.values())
     if labelled:  # what else `train` would refuse
         choose_order(job, train, fit_encoding(job, train) if needs_more else encoding)
-
-
-def _sample(encoder: Encoder, data: Manifest) -> Batch:
-    encoder.check(data)
-    return collate(list(read_sample(encoder.reader(data), len(encoder.columns))), encoder)

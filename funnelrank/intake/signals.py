@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from funnelrank.evaluation.auc import ScoreCounts
-from funnelrank.features.statistics import fit_edges
+from funnelrank.features.types.number import fit_edges
 from funnelrank.parquet.columns import owners
 
 _GIVES_AWAY = 0.99

@@ -75,6 +75,12 @@ class Job(Section):
             if not any(expert.reads_items(name, feature) for expert in experts)
         }
 
+    @property
+    def thinning(self) -> tuple[int, float] | None:
+        """The place of the task whose negatives are sampled, and the share of them that is kept."""
+        sampling = self.data.negative_sampling
+        return (self.graph.index(sampling.task), sampling.rate) if sampling else None
+
     def resolved(self) -> dict[str, Any]:
         """The job as plain values, with every default written out."""
         return self.model_dump(mode="json", exclude_none=True)

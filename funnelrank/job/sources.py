@@ -93,6 +93,8 @@ class Data(Section):
     shuffle_rows: Count | None = None
     """How many rows all the lanes together hold for shuffling. Default: 262,144 or 16 batches, whichever is more;
     fewer if rows are wide."""
+    threads: Annotated[int, Field(ge=1, le=MAX_LANES)] | None = None
+    """How many threads decode and encode each worker's rows. It changes no batch. Default: its cores, up to 8."""
     negative_sampling: NegativeSampling | None = None
     """Trains on only a share of one task's negative rows."""
 

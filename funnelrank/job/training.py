@@ -106,7 +106,10 @@ class Train(Section):
     """Of the dense model's matrix products while it trains. On a CPU, `tf32` is `float32`. The lower precisions make
     the model depend on the number of workers."""
     compile: Literal["auto"] | bool = "auto"
-    """Whether `torch.compile` is used on the dense model. `auto` does where the run is long enough to repay it."""
+    """Whether the dense step is compiled. `auto` does where the run is long enough to repay it."""
+    capture: Literal["auto"] | bool = "auto"
+    """Whether a GPU replays the dense step as a CUDA graph. If a replay differs from an eager step, the run goes on
+    eagerly and says so. If capturing fails, `auto` does the same, and `true` stops. A CPU passes over it."""
     profile: Range | None = None
     """A step, or `[first, last]`, of which each worker writes a PyTorch trace under `run.dir`."""
     log_every_steps: Count = 50

@@ -52,8 +52,6 @@ class Structure(nn.Module):
     """
 
     outputs: dict[str, Blocks]
-    reads_factored = True
-    """Whether it uses `Features.for_linear`, which takes some time to prepare."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()

@@ -9,11 +9,10 @@ from funnelrank.models.columns import Block, Select
 from funnelrank.models.histories import HistoryEncoder
 from funnelrank.models.inputs import Features, Inputs
 from funnelrank.models.layers import Named
-from funnelrank.models.repeats import FewValued
 
 
 class FeatureEncoder(nn.Module):
-    def __init__(self, job: Job, encoding: Encoding, rows: int) -> None:
+    def __init__(self, job: Job, encoding: Encoding) -> None:
         super().__init__()
         source = {feature.name: feature.source for feature in encoding.features}
         self.history_widths = {each.name: encoding.tables[each.table].dim for each in encoding.histories}
@@ -34,7 +33,6 @@ class FeatureEncoder(nn.Module):
         biased = {name for name, feature in job.features.items() if feature.role == "bias"}
         self.main = Select(blocks, lambda block: block.source not in biased)
         self.bias = Select(blocks, lambda block: block.source in biased)
-        self.few_valued = FewValued(encoding, self.main.blocks, rows)
 
         def source_of(query: str) -> Select:
             return Select(blocks[: len(pooled)], lambda block: block.source == query)
@@ -50,6 +48,4 @@ class FeatureEncoder(nn.Module):
         rest = [inputs.values] if inputs.values.shape[1] else []
         rest += [encoder(histories[name]) for name, encoder in self.histories.items()]
         flat = torch.cat([inputs.pooled, *rest], 1) if rest else inputs.pooled
-        main = self.main(flat)
-        factored = None if inputs.repeats is None else self.few_valued.factor(main, inputs.repeats)
-        return Features(main, histories, factored), self.bias(flat)
+        return Features(self.main(flat), histories), self.bias(flat)

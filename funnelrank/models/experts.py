@@ -30,11 +30,8 @@ class _Expert(nn.Module):
             if spec.is_plugin
             else blueprint.mlp(columns)
         )
-        self._is_plain = self.select.takes_all and not encoders and not spec.is_plugin
 
     def forward(self, features: Features) -> Tensor:
-        if self._is_plain:
-            return self.network(features.for_linear)
         flat = self.select(features.flat)
         summaries = [encoder(features.histories[name]) for name, encoder in self.histories.items()]
         return self.network(torch.cat([flat, *summaries], 1) if summaries else flat)

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
-from funnelrank.models.layers import Blocks, Linear, linear
-from funnelrank.models.repeats import Factored
+from funnelrank.models.layers import Blocks, Linear
 
 
 class Weighing(nn.Module):
-    """Anything that weighs named choices, and keeps its last weights so that they can be logged."""
-
-    last: Tensor  # [batch, choices]
+    """Anything that weighs named choices, and passes its weights, [batch, choices], through `tap` for the log."""
 
     def __init__(self, label: str, choices: Sequence[str]) -> None:
         super().__init__()
         self.label, self.choices = label, list(choices)
+        self.tap = nn.Identity()
         self.row_names: dict[str, list[str]] = {}
         """For each parameter that has rows for the choices, their names. A warm start matches by these."""
 
@@ -34,7 +31,7 @@ class Gate(Weighing):
         if kind != "attention":
             self.row_names = dict.fromkeys(("score.weight", "score.bias"), self.choices)
 
-    def forward(self, selector: Tensor | Factored, experts: Sequence[Tensor]) -> Tensor:
+    def forward(self, selector: Tensor, experts: Sequence[Tensor]) -> Tensor:
         return mix({self.label: self}, selector, experts)[self.label]
 
     def weigh(self, scores: Tensor, experts: Tensor) -> Tensor:
@@ -43,20 +40,16 @@ class Gate(Weighing):
         if self.training and self._dropout:
             dropped = torch.rand_like(scores) < self._dropout
             scores = scores.masked_fill(dropped & ~dropped.all(1, keepdim=True), -math.inf)
-        weights = scores.sigmoid() if self._kind == "sigmoid" else scores.softmax(1)
-        self.last = weights.detach()
+        weights: Tensor = self.tap(scores.sigmoid() if self._kind == "sigmoid" else scores.softmax(1))
         if self.training and self._dropout and self._kind == "sigmoid":
             weights = weights / (1 - self._dropout + self._dropout ** len(self.choices))  # the chance of being kept
         return weights
 
 
-def mix(gates: Mapping[str, Gate], selector: Tensor | Factored, experts: Sequence[Tensor]) -> dict[str, Tensor]:
+def mix(gates: Mapping[str, Gate], selector: Tensor, experts: Sequence[Tensor]) -> dict[str, Tensor]:
     """Each gate's mixture. Gates that read the same inputs share two products, and so two passes over memory."""
     stacked = torch.stack(list(experts), 1)  # [batch, experts, width]
     matrix, bias = (torch.cat([getattr(gate.score, key) for gate in gates.values()]) for key in ("weight", "bias"))
-    scores = linear(selector, matrix, bias).chunk(len(gates), 1)
+    scores = nn.functional.linear(selector, matrix, bias).chunk(len(gates), 1)
     weights = [gate.weigh(each, stacked) for gate, each in zip(gates.values(), scores, strict=True)]
-    if torch.compiler.is_compiling():  # the compiler fuses sums with the activations, and cannot fuse a product
-        mixed = [reduce(torch.add, map(torch.mul, each.split(1, 1), experts)) for each in weights]
-        return dict(zip(gates, mixed, strict=True))
     return dict(zip(gates, (torch.stack(weights, 1) @ stacked).unbind(1), strict=True))

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from funnelrank.features.types import GAP_BUCKETS
+from funnelrank.features.types.sequence import GAP_BUCKETS
 from funnelrank.job.features import Feature
-from funnelrank.models.activations import ACTIVATIONS
 from funnelrank.models.inputs import Items
-from funnelrank.models.layers import Linear, SmallTable
+from funnelrank.models.layers import ACTIVATIONS, Linear, SmallTable
 
 _HEADS = 2
 

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from funnelrank.models.repeats import Factored, Repeats
-
 
 class Items(NamedTuple):
-    """A batch of histories, newest first, padded to the longest."""
+    """A batch of histories, newest first, padded to one length."""
 
     embeddings: Tensor  # [batch, length, width]
     present: Tensor  # [batch, length], bool
@@ -26,7 +24,14 @@ class Inputs(NamedTuple):
     pooled: Tensor  # [batch, the widths of Encoding.pooled]
     values: Tensor  # [batch, the widths of Encoding.valued]
     histories: dict[str, Items]
-    repeats: Repeats | None = None
+
+
+class Labelling(NamedTuple):
+    """NaN marks a row that does not count. Padding weighs nothing."""
+
+    own: Tensor  # [tasks, batch]
+    joint: Tensor  # [tasks, batch]
+    weight: Tensor  # [batch]
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,6 @@ class Features:
 
     flat: Tensor  # [batch, columns]
     histories: dict[str, Items] = field(default_factory=dict)
-    factored: Factored | None = None
-
-    @property
-    def for_linear(self) -> Tensor | Factored:
-        """`flat`, in the form that a `Linear` reads fastest."""
-        return self.flat if self.factored is None else self.factored
 
     def detach(self) -> "Features":
-        histories = {name: items.detach() for name, items in self.histories.items()}
-        return Features(self.flat.detach(), histories, None if self.factored is None else self.factored.detach())
+        return Features(self.flat.detach(), {name: items.detach() for name, items in self.histories.items()})

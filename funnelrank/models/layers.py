@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
 
-from funnelrank.models.activations import ACTIVATIONS
-from funnelrank.models.products import product
-from funnelrank.models.repeats import Factored
 from funnelrank.seeds import derive_seed
 
+ACTIVATIONS = {"silu": nn.SiLU, "gelu": nn.GELU, "relu": nn.ReLU}
 Blocks = Mapping[str, int]
 """An input's columns: the width of each named run of them, in order."""
 
@@ -69,12 +66,8 @@ class Linear(Seeded):
         blocks = [_normal((outputs, width), derive_seed(seed, name)) for name, width in self.blocks.items()]
         self.weight.copy_(torch.cat(blocks, dim=1) * self._gain / math.sqrt(inputs))
 
-    def forward(self, inputs: Tensor | Factored) -> Tensor:
-        return linear(inputs, self.weight, self.bias)
-
-
-def linear(inputs: Tensor | Factored, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return inputs.linear(weight, bias) if isinstance(inputs, Factored) else product(inputs, weight, bias)
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight, self.bias)
 
 
 class SmallTable(Seeded):
@@ -93,12 +86,7 @@ class SmallTable(Seeded):
 
 class Mlp(nn.Module):
     def __init__(
-        self,
-        inputs: Blocks | int,
-        widths: Sequence[int],
-        activation: str,
-        dropout: float = 0.0,
-        outputs: int = 0,
+        self, inputs: Blocks | int, widths: Sequence[int], activation: str, dropout: float = 0.0, outputs: int = 0
     ) -> None:
         """With `outputs`, a last layer of that width follows, with no activation."""
         super().__init__()
@@ -108,8 +96,7 @@ class Mlp(nn.Module):
         self.activation = ACTIVATIONS[activation]()
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
 
-    def forward(self, hidden: Any) -> Tensor:
-        """Takes whatever a `Linear` does."""
+    def forward(self, hidden: Tensor) -> Tensor:
         for layer in self.layers:
             hidden = self.dropout(self.activation(layer(hidden)))
         return hidden if self.output is None else self.output(hidden)

@@ -7,46 +7,42 @@ from torch.nn.functional import logsigmoid
 
 from funnelrank.features.batch import Batch
 from funnelrank.job.graph import TaskGraph
+from funnelrank.models.inputs import Labelling
 from funnelrank.models.ranker import Outputs
 
 
 class Objective:
     def __init__(self, graph: TaskGraph, label_means: dict[str, float]) -> None:
         self._graph = graph
-        self._on_every_row = np.array([task.learns_from_product for task in graph.tasks.values()])
-        units = [label_means[name] if task.kind == "amount" else 1 for name, task in graph.tasks.items()]
-        self._units = np.array(units, np.float32)
+        self._units = {name: label_means[name] for name, task in graph.tasks.items() if task.kind == "amount"}
+        self._on_every_row = np.array([[task.learns_from_product] for task in graph.tasks.values()])
 
     def weights(self, batch: Batch) -> np.ndarray:
         """[tasks]: the weight of the rows that count for each task. Its loss is a mean over those."""
-        return np.asarray(self._targets(batch)[1].sum(axis=0, dtype=np.float64))
+        labels = np.where(self._on_every_row, batch.joint.T, batch.own.T)
+        return np.asarray((batch.weight * ~np.isnan(labels)).sum(axis=1, dtype=np.float64))
 
-    def losses(self, outputs: Outputs, batch: Batch, totals: np.ndarray) -> Tensor:
-        """[tasks]: this batch's part of each loss. `totals` is `weights`, summed over the workers."""
-        labels, weights = self._targets(batch)
-        shares = (weights / np.where(totals > 0, totals, 1)).astype(np.float32)
-        arrays = np.stack([labels.T, shares.T, ~np.isnan(batch.own.T)])
-        label, share, reached = torch.from_numpy(arrays).to(outputs.logits.device)
-        logits = dict(zip(self._graph.names, outputs.logits.unbind(1), strict=True))
+    def losses(self, outputs: Outputs, labels: Labelling, totals: Tensor) -> Tensor:
+        """[tasks]: this batch's part of each loss. `totals` is `weights`, summed over the workers; 0 gives a sum."""
+        targets = torch.stack(
+            [(labels.joint if each else labels.own)[at] for at, each in enumerate(self._on_every_row)]
+        )
+        shares = labels.weight * ~targets.isnan() / totals.where(totals > 0, 1)[:, None]
+        logits = dict(zip(self._graph.names, outputs.logits.float().unbind(1), strict=True))
         by_row = [
-            self._by_row(name, logits, label[at], reached[at], outputs.imputed.get(name))
-            for at, name in enumerate(self._graph.names)
+            self._by_row(name, logits, target, own, outputs.imputed.get(name))
+            for name, target, own in zip(logits, targets.nan_to_num(), labels.own, strict=True)
         ]
-        return (torch.stack(by_row) * share).sum(1)
-
-    def _targets(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        labels = np.where(self._on_every_row, batch.joint, batch.own)
-        counts = ~np.isnan(labels)
-        return np.where(counts, labels, np.float32(0)) / self._units, batch.weight[:, None] * counts
+        return (torch.stack(by_row) * shares).sum(1)
 
     def _by_row(
-        self, name: str, logits: dict[str, Tensor], label: Tensor, reached: Tensor, imputed: Tensor | None
+        self, name: str, logits: dict[str, Tensor], label: Tensor, own: Tensor, imputed: Tensor | None
     ) -> Tensor:
         task, logit = self._graph.tasks[name], logits[name]
         if task.kind == "amount":
             # Weighted logistic regression (Covington et al., RecSys 2016): the best odds are the
             # label's mean, and an outlier's gradient stays linear in its size.
-            return -label * logsigmoid(logit) - logsigmoid(-logit)
+            return -label / self._units[name] * logsigmoid(logit) - logsigmoid(-logit)
         if task.loss == "mse":
             return (logit.sigmoid() - label) ** 2
         if not task.learns_from_product:
@@ -59,7 +55,7 @@ class Objective:
             return loss
         propensity = ancestors.detach().sigmoid().prod(0).clamp(min=task.counterfactual.min_propensity)
         return loss + task.counterfactual.weight * _counterfactual(
-            _log_loss(logit, label), reached / propensity, imputed
+            _log_loss(logit, label), ~own.isnan() / propensity, imputed
         )
 
 
@@ -83,6 +79,7 @@ def _counterfactual(error: Tensor, inverse_propensity: Tensor, imputed: Tensor |
     """ESCM²'s estimate of the conditional loss on all rows (Wang et al., SIGIR 2022): IPW, or doubly robust."""
     if imputed is None:
         return error * inverse_propensity
+    imputed = imputed.float()
     # The square trains the imputation alone. Let into the task's tower, it would overweight the rare positives,
     # whose loss is large, and raise every prediction.
     return imputed + (error - imputed + (error.detach() - imputed) ** 2) * inverse_propensity

@@ -1,9 +1,13 @@
 """A user's own module as an expert or a tower."""
 
+import copy
 import inspect
+import pickle
 import pkgutil
+import random
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,13 +49,28 @@ class Plugin(Seeded):
         self.module.train()
         if (shape := tuple(output.shape)) != (2, outputs):
             raise UserError(f"{self._about} must return [batch, {outputs}], but for two rows it gave {list(shape)}.")
-        if idle := [name for name, each in self.module.named_parameters() if each.requires_grad and each.grad is None]:
-            raise UserError(f"{self._about} never uses {idle[0]}, which DDP would wait for. Use it, or remove it.")
         self.module.zero_grad()
         norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
         if any(isinstance(module, norms) for module in self.module.modules()):
             raise UserError(f"{self._about} uses BatchNorm, which depends on the number of workers. Use LayerNorm.")
 
+    def why_dynamic(self) -> str | None:
+        """What keeps its operators from being recorded once and repeated. It is tried on tensors with no values."""
+        try:
+            module = copy.deepcopy(self.module).to("meta")
+            before, _kept = _python_state(module), list(module.buffers())  # or a new buffer could take an old `id`
+            module(torch.zeros(2, self._arguments[0], device="meta"))
+        except Exception:
+            return f"{self._about} depends on its tensors' values"
+        return None if _python_state(module) == before else f"{self._about} changes Python's state in forward"
+
     def forward(self, inputs: Tensor) -> Tensor:
         # A copy, since the module may `view` it, or change it in place while others still read it.
         return self.module(inputs.clone(memory_format=torch.contiguous_format))
+
+
+def _python_state(module: nn.Module) -> list[object]:
+    usual = vars(nn.Module())
+    own = [value for each in module.modules() for key, value in vars(each).items() if key not in usual]
+    shown = [id(each) if isinstance(each, Tensor) else repr(each) for each in (*own, *module.buffers())]
+    return [shown, random.getstate(), pickle.dumps(np.random.get_state())]

@@ -49,20 +49,19 @@ class _Head(nn.Module):
 
 
 class Ranker(nn.Module):
-    def __init__(self, job: Job, encoding: Encoding, rows: int = 1) -> None:
-        """`rows` is the usual size of a batch. It bears only on speed."""
+    def __init__(self, job: Job, encoding: Encoding) -> None:
         super().__init__()
         self._graph, self._means = job.graph, encoding.label_means
-        structure = STRUCTURES[job.model.sharing]
-        self.encoder = FeatureEncoder(job, encoding, rows if structure.reads_factored else 1)
+        self.encoder = FeatureEncoder(job, encoding)
         blueprint = Blueprint(job, self.encoder.main.blocks, self.encoder.history_widths)
-        self.structure = structure(blueprint)
+        self.structure = STRUCTURES[job.model.sharing](blueprint)
         bias = widths(self.encoder.bias.blocks)
         self._heads = {
             name: _Head(job, name, self._means[name], self.structure.outputs[name], bias) for name in job.tasks
         }
         self.heads = Named("task", self._heads)
         initialise(self, job.run.seed)
+        self.plugins = [each for each in self.modules() if isinstance(each, Plugin)]
 
     def forward(self, inputs: Inputs) -> Outputs:
         features, bias = self.encoder(inputs)

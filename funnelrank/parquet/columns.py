@@ -1,7 +1,7 @@
 """Reads an Arrow column as keys, numbers or lists, whichever type its writer chose."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,6 @@ _HEX_PAIRS = np.array([list(b"%02x" % byte) for byte in range(256)], np.uint8)
 
 class BadColumn(Exception):
     """A column cannot be read as the job asks. The reader adds the file's name."""
-
-
-class Logged(Protocol):
-    """Rows as they were logged. A `RecordBatch` is one kind; another decodes a column only when it is asked for."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, name: str, /) -> pa.Array: ...
 
 
 @dataclass(frozen=True)
@@ -103,8 +95,6 @@ def key_kind(name: str, kind: pa.DataType) -> KeyKind | None:
 
 def as_keys(name: str, column: pa.Array, expected: KeyKind) -> pa.Array:
     """Ids or categories, as int64 or as bytes. Null and NaN come out as null."""
-    if expected == "integers" and types.is_int64(column.type):
-        return column
     column = plain(column)
     found = key_kind(name, column.type)
     if found not in (None, expected):
@@ -146,21 +136,10 @@ def _whole_floats(name: str, column: pa.Array) -> pa.Array:
     return pa.array(values.astype(np.int64), mask=missing)
 
 
-def as_flags(column: pa.Array) -> np.ndarray | None:
-    """The column, if it is true or false on every row. NumPy unpacks it several times faster than Arrow."""
-    if not types.is_boolean(column.type) or column.null_count:
-        return None
-    start, skipped = divmod(column.offset, 8)
-    octets = np.frombuffer(column.buffers()[1] or b"", np.uint8)[start:]
-    return np.unpackbits(octets, count=skipped + len(column), bitorder="little")[skipped:].view(bool)
-
-
 def as_numbers(name: str, column: pa.Array) -> np.ndarray:
     """Float64, with NaN for what is missing. Any kind of time is in seconds: since 1970, or since midnight."""
     if types.is_integer(column.type) or types.is_floating(column.type):
         return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
-    if (flags := as_flags(column)) is not None:
-        return flags.astype(np.float64)
     column = plain(column)
     if types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
@@ -173,6 +152,18 @@ def as_numbers(name: str, column: pa.Array) -> np.ndarray:
     if types.is_decimal(column.type):
         column = column.cast(pa.string())  # Arrow's direct cast does not always give the nearest float
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def in_one_unit(name: str, column: pa.Array, in_seconds: bool) -> np.ndarray:
+    """A time type is read as seconds, while a plain number has a unit that only its writer knows."""
+    numbers, kind = as_numbers(name, column), item_type(column.type)
+    if not pa.types.is_null(kind) and is_time(kind) != in_seconds:
+        expected = "a date or time type" if in_seconds else "plain numbers"
+        raise BadColumn(
+            f'column "{name}" holds {kind}, where the feature was fitted to {expected}, so their units may '
+            f"differ. Cast the column to {expected}."
+        )
+    return numbers
 
 
 def as_lists(name: str, column: pa.Array) -> Lists:

@@ -8,28 +8,20 @@ import pyarrow.parquet as pq
 from funnelrank.errors import UserError
 from funnelrank.parquet.columns import require_short
 from funnelrank.parquet.manifest import Manifest, keys_from_path, row_groups
-from funnelrank.parquet.selection import Column, Selection
+from funnelrank.parquet.selection import Selection
 
 _BYTES = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
-_PLAIN_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-# Arrow cannot read the other encodings, which are deltas, as a dictionary.
-_DICTIONARY_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
-_MOST_TEXT_BYTES = 2**24
 
 
 @dataclass(frozen=True)
 class Layout:
     footer: pq.FileMetaData
-    found: dict[str, Column | None]
-    """By the name that each is wanted by."""
     stored: list[str]
     lists: dict[int, str]
     """The wanted columns that hold lists, by their place in the footer."""
-    text: dict[int, str]
-    """Those that hold bytes, which can be of any size."""
+    has_text: bool
+    """Whether any holds bytes, which can be of any size."""
     constants: dict[str, pa.Scalar]
-    is_plain: bool
-    """No field of a struct is wanted, and all bytes are plain columns of text."""
 
     def items_in_a_row(self, group: int) -> int:
         described, items = self.footer.row_group(group), 0
@@ -37,15 +29,6 @@ class Layout:
             require_short(name, mean_length := described.column(at).num_values // described.num_rows)
             items += mean_length
         return items
-
-    def can_be_read_whole(self, group: int) -> bool:
-        """Column by column, with its text left as dictionaries, which are no larger than the footer says."""
-        text = list(map(self.footer.row_group(group).column, self.text))
-        return (
-            self.is_plain
-            and all(each.has_dictionary_page and _DICTIONARY_ENCODINGS.issuperset(each.encodings) for each in text)
-            and sum(each.total_uncompressed_size for each in text) <= _MOST_TEXT_BYTES
-        )
 
 
 def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
@@ -61,16 +44,13 @@ def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
         (place, leaf, name) for place, leaf in enumerate(footer.schema) for name in _names(leaf.path) if name in stored
     ]
     lists = {place: name for place, leaf, name in leaves if leaf.max_repetition_level}
-    text = {place: name for place, leaf, name in leaves if leaf.physical_type in _BYTES}
+    has_text = any(leaf.physical_type in _BYTES for _, leaf, _ in leaves)
     constants = {
         key: pa.scalar(None if value is None else manifest.typed(key, value), types[key])
         for key, value in file.partition.items()
         if key in keys and key in stored
     }
-    is_plain = all(len(each.path) == 1 for each in found.values() if each) and all(
-        stored[name].type in _PLAIN_TEXT for name in text.values()
-    )
-    return Layout(footer, found, sorted(stored.keys() - constants.keys()), lists, text, constants, is_plain)
+    return Layout(footer, sorted(stored.keys() - constants.keys()), lists, has_text, constants)
 
 
 def _names(path: str) -> list[str]:

@@ -13,7 +13,7 @@ import xxhash
 
 from funnelrank.errors import Error, UserError
 from funnelrank.job.sources import Source
-from funnelrank.parquet.columns import BadColumn
+from funnelrank.parquet.columns import BadColumn, is_time, item_type
 from funnelrank.parquet.listing import ListedFile, Partition, is_integer, list_files, partition_of
 from funnelrank.parquet.selection import Catalogue
 from funnelrank.storage import Location
@@ -116,6 +116,9 @@ class Manifest:
     def has(self, column: str) -> bool:
         return bool(self.types(column))
 
+    def holds_times(self, column: str) -> bool:
+        return any(is_time(item_type(kind)) for kind in self.types(column).values())
+
     def column_names(self) -> list[str]:
         """Every column of any file, once however the files spell it."""
         return list(dict.fromkeys(each.spelling(leaf) for each in self.catalogues.values() for leaf in each.leaves))
@@ -193,26 +196,22 @@ def blaming(where: object) -> Iterator[None]:
 
 @contextmanager
 def parquet_errors(location: Location, what: str) -> Iterator[None]:
+    """Arrow raises OSError for a damaged file and for failed storage alike; the latter has a cause."""
     try:
         yield
     except (pa.ArrowException, OSError) as error:
-        raise unreadable(location, what, error) from error
-
-
-def unreadable(location: Location, what: str, error: Exception) -> Error:
-    """Arrow raises OSError for a damaged file and for failed storage alike; the latter has a cause."""
-    detail = str(error).splitlines()[0].rstrip(".")
-    if getattr(error, "errno", None) or "AWS Error" in detail:
-        return Error(f"{location}: cannot be read: {detail}.")
-    if location.name.lower().endswith(_TEXT_FILES):
-        return UserError(
-            f"{location}: is CSV, and only Parquet is read. Convert it: "
-            f"duckdb -c \"COPY (FROM '{location}') TO 'logs.parquet'\""
-        )
-    return UserError(
-        f"{location}: {what} cannot be read as Parquet ({detail}). The file is truncated, damaged or "
-        "of another format: write it again, or move it out of the data."
-    )
+        detail = str(error).splitlines()[0].rstrip(".")
+        if getattr(error, "errno", None) or "AWS Error" in detail:
+            raise Error(f"{location}: cannot be read: {detail}.") from error
+        if location.name.lower().endswith(_TEXT_FILES):
+            raise UserError(
+                f"{location}: is CSV, and only Parquet is read. Convert it: "
+                f"duckdb -c \"COPY (FROM '{location}') TO 'logs.parquet'\""
+            ) from error
+        raise UserError(
+            f"{location}: {what} cannot be read as Parquet ({detail}). The file is truncated, damaged or "
+            "of another format: write it again, or move it out of the data."
+        ) from error
 
 
 def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.Schema]:

@@ -1,9 +1,9 @@
 """A bounded sample, spread over a whole dataset."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from funnelrank.parquet.manifest import Manifest, Piece
 from funnelrank.parquet.reader import Reader
@@ -15,7 +15,7 @@ _FEWEST_GROUPS = 64
 _MOST_GROUPS = 1024
 
 
-def read_sample(reader: Reader, columns: int, scale: int = 1) -> Iterator[pa.RecordBatch]:
+def read_sample(reader: Reader[Any], columns: int, scale: int = 1) -> Iterator[Any]:
     """All of a small dataset; of a large one, evenly spaced rows of evenly spaced row groups.
 
     `scale` multiplies the bound.

@@ -79,8 +79,6 @@ class Selection:
             return pa.record_batch({name: pa.nulls(len(rows)) for name in found})
         if isinstance(rows, pa.Table):
             rows = _as_one_batch(rows.select(tops))
-        if all(column and len(column.path) == 1 for column in found.values()):
-            return rows.select([column.name for column in found.values() if column]).rename_columns(list(found))
         return pa.record_batch({name: each.of(rows) if each else pa.nulls(len(rows)) for name, each in found.items()})
 
     def _resolve(self, catalogue: Catalogue) -> dict[str, Column | None]:

@@ -49,7 +49,7 @@ class _File(Stored):
     xxh3_128: str
 
 
-class _Files(Stored):
+class _Contents(Stored):
     model: _File
     tables: _File
     description: _File
@@ -88,7 +88,7 @@ def opened(bundle: Location) -> Iterator[dict[str, Path]]:
     """Gives a local path for each file, once it has matched its checksum."""
     if not (manifest := bundle / MANIFEST).is_file():
         raise UserError(f"{bundle}: is not a whole bundle: it has no {MANIFEST}. {_CURE}")
-    files = checked(TypeAdapter(_Files), documents.read(manifest).get("files"), f"{manifest} is damaged")
+    files = checked(TypeAdapter(_Contents), documents.read(manifest).get("files"), f"{manifest} is damaged")
     with bundle.reporting("be read"), _local(bundle) as folder:
         paths = {}
         for role, file in files:

@@ -8,12 +8,11 @@ import numpy as np
 
 from funnelrank.errors import Error
 from funnelrank.evaluation.metrics import Metrics
-from funnelrank.features.batch import Batch, collate
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
 from funnelrank.parquet.manifest import Manifest, Piece
-from funnelrank.serving.model import Model
+from funnelrank.serving.model import ServedModel, in_runs
 from funnelrank.serving.tables import Precision
-from funnelrank.stream.rows import scoring_rows
 
 # A share of the largest value looked up: what rounding can cost, with a little room.
 _ROUNDING: dict[Precision, float] = {"float32": 1e-5, "float16": 1e-3, "int8": 5e-3}
@@ -21,7 +20,6 @@ _SMALLEST_FLOAT16 = 1e-7
 _TOLERANCE = 1e-5
 # An amount is the exponential of a logit, whose own rounding can reach 1e-5.
 _AMOUNT_TOLERANCE = 1e-4
-_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Answer:
     own: np.ndarray  # [rows, tasks]
 
 
-def check(model: Model, answer: Answer, precision: Precision) -> float:
+def check(model: ServedModel, answer: Answer, precision: Precision) -> float:
     """The largest difference in a prediction. The two halves are checked apart, so that rounding hides no fault."""
     looked_up = model.tables.lookup(answer.batch)
     allowed = _ROUNDING[precision] * model.tables.largest(answer.batch) + _SMALLEST_FLOAT16
@@ -59,13 +57,12 @@ def _disagreement(what: str) -> Error:
 
 
 def auc_cost(
-    model: Model, encoder: Encoder, data: Manifest, pieces: list[Piece], of_run: dict[str, Any]
+    model: ServedModel, encoder: Encoder, data: Manifest, pieces: list[Piece], of_run: dict[str, Any]
 ) -> dict[str, dict[str, float | None]]:
     """Each served AUC, of the run and of the bundle. `of_run` is the run's metrics on the same rows."""
     graph, metrics = model.graph, Metrics(model.graph)
-    for runs in scoring_rows(encoder.reader(data), pieces, _BATCH, 0, 1):
-        batch = collate(runs, encoder)
-        own = dict.fromkeys(graph.names, np.zeros(batch.rows, np.float32)) | model.own(batch)
+    for batch in in_runs(encoder.reader(data).read(pieces)):
+        own = dict.fromkeys(graph.names, np.zeros(len(batch), np.float32)) | model.own(batch)
         joint = [np.prod([own[link] for link in graph.chains[name]], axis=0) for name in graph.names]
         metrics.add(batch, np.column_stack(list(own.values())), np.column_stack(joint))
     return {

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.errors import UserError
-from funnelrank.evaluation.auc import ScoreCounts
-from funnelrank.features.labels import joint_column
+from funnelrank.evaluation.auc import weighted_auc
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.score import SCORE, Score
 from funnelrank.seeds import derive_seed
@@ -35,9 +34,6 @@ class _Rows:
     def __getitem__(self, column: str) -> np.ndarray:
         return np.asarray(self.table[column].to_numpy())
 
-    def joint(self, task: str) -> np.ndarray:
-        return self[joint_column(task, self.table.column_names)]
-
     def predictions(self, calibration: dict[str, Calibration]) -> dict[str, np.ndarray]:
         own = {name: self[f"predicted/{name}"] for name in served_tasks(self.graph)}
         return prediction_columns(self.graph, own, calibration)
@@ -50,11 +46,8 @@ class _Rows:
         aucs = {}
         for metric in metrics:
             task, _, key = metric.rpartition(".")
-            labels = self[f"own/{task}"] if key == "auc" else self.joint(task)
-            counts = ScoreCounts(len(ranks) + 1)
-            known = ~np.isnan(labels)
-            counts.add(ranks[known], labels[known], self["weight"][known].astype(np.float64))
-            aucs[metric] = counts.auc()
+            labels = self[f"own/{task}" if key == "auc" else f"joint/{task}"]
+            aucs[metric] = weighted_auc(ranks, labels, self["weight"], len(ranks) + 1)
         return aucs
 
     def calibration(self, task: str, predicted: np.ndarray) -> float | None:
@@ -128,7 +121,7 @@ def _curve(score: Score, rows: _Rows, predictions: Columns) -> Iterator[dict[str
 
 def _fit_model(score: Score, rows: _Rows, predictions: Columns) -> Trees:
     assert score.label and score.predictions
-    labels = np.sum([grade * rows.joint(task).astype(np.float64) for task, grade in score.label.items()], axis=0)
+    labels = np.sum([grade * rows[f"joint/{task}"].astype(np.float64) for task, grade in score.label.items()], axis=0)
     counted = ~np.isnan(labels) & (rows["weight"] > 0)
     if counted.sum() < _FEWEST_ROWS_FOR_TREES or len(np.unique(labels[counted])) < 2:
         raise UserError(

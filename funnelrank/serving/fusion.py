@@ -61,10 +61,12 @@ def prediction_columns(graph: TaskGraph, own: Columns, calibration: Mapping[str,
     return {column: reduce(mul, map(own.__getitem__, chain)).astype(np.float32) for column, chain in links.items()}
 
 
-def output_columns(graph: TaskGraph, fusion: Fusion | None, own: Columns, encoded: pa.RecordBatch) -> list[np.ndarray]:
+def output_columns(
+    graph: TaskGraph, fusion: Fusion | None, own: Columns, extras: Mapping[str, pa.Array]
+) -> list[np.ndarray]:
     """In the order of `output_fields`."""
     columns = prediction_columns(graph, own, fusion.calibration if fusion else {})
     if fusion:
-        side = {name: encoded[f"side/{name}"].to_numpy() for name in side_columns(fusion)}
+        side = {name: extras[f"side/{name}"].to_numpy() for name in side_columns(fusion)}
         columns[SCORE] = fusion.formula(columns, side).astype(np.float32)
     return list(columns.values())

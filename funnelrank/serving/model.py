@@ -1,25 +1,25 @@
 """A bundle's model: rows in, predictions out, on ONNX Runtime."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pyarrow as pa
 
-from funnelrank.features.batch import Batch, as_batch, collate
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.serving.bundle import opened, read_description
 from funnelrank.serving.fusion import output_columns, output_fields, served_tasks, side_columns
-from funnelrank.serving.tables import Tables
+from funnelrank.serving.tables import MappedTables
 from funnelrank.storage import Location
 
-ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 1024
 _ERRORS_ONLY = 3
 
 
-class Model:
+class ServedModel:
     """Nothing in it changes once it is made, so threads can share it."""
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
@@ -27,15 +27,14 @@ class Model:
         self.graph = TaskGraph(described.tasks)
         self.encoder = Encoder(described.encoding, serving=True, side=side_columns(described.fusion))
         self.schema = pa.schema(output_fields(self.graph, described.fusion))
-        self.tables = Tables(paths["tables"], described.encoding)
+        self.tables = MappedTables(paths["tables"], described.encoding)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # a server's requests are its parallelism
         options.log_severity_level = _ERRORS_ONLY
         self._session = onnxruntime.InferenceSession(paths["model"].read_bytes(), options, ["CPUExecutionProvider"])
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._tasks = served_tasks(self.graph)
-        self._side = [f"side/{name}" for name in self.encoder.side]
-        collate([], self.encoder)  # builds the encoder's own look-up tables, so that no request waits for them
+        self.encoder.join([])  # builds the encoder's own look-up tables, so that no request waits for them
 
     def dense(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Each served task's own prediction, before calibration."""
@@ -47,15 +46,18 @@ class Model:
 
     def outputs(self, batch: Batch) -> list[np.ndarray]:
         """In the order of `schema`."""
-        return output_columns(self.graph, self.description.fusion, self.own(batch), batch.source)
+        return output_columns(self.graph, self.description.fusion, self.own(batch), batch.extras)
 
     def score(self, rows: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        for start in range(0, len(rows), ROWS_AT_ONCE):
-            columns = self.encoder.unpacked(some := rows.slice(start, ROWS_AT_ONCE))
-            side = pa.record_batch({name: columns[name] for name in self._side})
-            yield pa.record_batch(self.outputs(as_batch(columns, len(some), side, self.encoder)), schema=self.schema)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            yield pa.record_batch(self.outputs(self.encoder(rows.slice(start, _ROWS_AT_ONCE))), schema=self.schema)
 
 
-def load_model(bundle: Location) -> Model:
+def in_runs(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Few enough rows at once that their padded histories stay small."""
+    return (each.slice(start, _ROWS_AT_ONCE) for each in batches for start in range(0, len(each), _ROWS_AT_ONCE))
+
+
+def load_model(bundle: Location) -> ServedModel:
     with opened(bundle) as paths:
-        return Model(paths)
+        return ServedModel(paths)

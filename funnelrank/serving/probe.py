@@ -1,13 +1,11 @@
 """Made-up encoded rows, on which a bundle is held against its run. They need no data, and reach every table."""
 
 import numpy as np
-import pyarrow as pa
 
-from funnelrank.features.batch import Batch, collate
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import MISSING
-from funnelrank.features.types import GAP_BUCKETS, History
-from funnelrank.parquet.columns import list_array
+from funnelrank.features.types.sequence import GAP_BUCKETS
 
 _LONGEST_BAG = 4
 
@@ -15,19 +13,16 @@ _LONGEST_BAG = 4
 def probe(encoding: Encoding, rows: int, longest_history: int) -> Batch:
     """Some values are missing, and some lists empty."""
     random = np.random.default_rng(rows)
-    columns = {}
-    for feature in encoding.looked_up:
-        size = encoding.tables[feature.table].rows
-        if feature.name in encoding.singles:
-            ids = np.where(random.random(rows) < 0.1, MISSING, random.integers(size, size=rows))
-            columns[f"ids/{feature.name}"] = pa.array(ids.astype(np.int32))
-            continue
-        longest = min(longest_history, feature.max_length) if isinstance(feature, History) else _LONGEST_BAG
-        lengths = random.integers(longest + 1, size=rows)
-        for part, high in (("ids", size), ("gaps", GAP_BUCKETS)):
-            columns[f"{part}/{feature.name}"] = list_array(
-                lengths, random.integers(high, size=lengths.sum(), dtype="i4")
-            )
-    for name, width in encoding.valued.items():
-        columns[f"values/{name}"] = pa.FixedSizeListArray.from_arrays(random.standard_normal(rows * width, "f4"), width)
-    return collate([pa.record_batch(columns)], Encoder(encoding))
+    sizes = {each.name: encoding.tables[each.table].rows for each in encoding.looked_up}
+    histories, lists = {each.name: each for each in encoding.histories}, {}
+    for name in sorted(sizes.keys() - encoding.singles.keys()):
+        history = histories.get(name)
+        lengths = random.integers(
+            1 + (min(longest_history, history.max_length) if history else _LONGEST_BAG), size=rows
+        )
+        ids, gaps = (random.integers(high, size=lengths.sum(), dtype="i4") for high in (sizes[name], GAP_BUCKETS))
+        lists[name] = Bags(ids, lengths, gaps if history and history.timestamps else None)
+    singles = np.array([random.integers(sizes[name], size=rows) for name in encoding.singles], "i4").reshape(-1, rows)
+    singles[random.random(singles.shape) < 0.1] = MISSING
+    numbers = random.standard_normal((sum(encoding.valued.values()) + 1, rows), "f4")
+    return Batch(encoding.singles, 0, singles, numbers, lists, {})

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.parquet.columns import BadColumn
-from funnelrank.serving.model import Model, load_model
+from funnelrank.serving.model import ServedModel, load_model
 from funnelrank.storage import locate
 
 _ORIGIN = "the table to score"
@@ -16,7 +16,7 @@ _ORIGIN = "the table to score"
 class Scorer:
     """Scores rows with a bundle that `export` wrote. Any number of threads can share one."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ServedModel) -> None:
         """Use `Scorer.load`."""
         self._model = model
         paths = [name.lower().split(".") for name in model.encoder.columns]

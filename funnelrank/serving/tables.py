@@ -54,7 +54,7 @@ def _rounded(table: str, rows: np.ndarray, precision: Precision) -> dict[str, np
     return {"table": rows.astype(precision, copy=False)}
 
 
-class Tables:
+class MappedTables:
     def __init__(self, path: Path, encoding: Encoding) -> None:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -75,15 +75,15 @@ class Tables:
         pooled = [self._mean(name, batch.bags[name]) for name in self._pooled]
         inputs = {
             "pooled": np.concatenate([batch.values[:, :0], *pooled], axis=1, dtype=np.float32),
-            "values": batch.values,
+            "values": np.ascontiguousarray(batch.values),
         }
         for name in self._histories:
             bags = batch.bags[name]
             present = np.arange(max(int(bags.lengths.max()), 1)) < bags.lengths[:, None]
             inputs[f"items/{name}"] = _padded(self._rows(name, bags.ids), present, np.float32)
             inputs[f"present/{name}"] = present
-            if name in batch.gaps:
-                inputs[f"gaps/{name}"] = _padded(batch.gaps[name], present, np.int32)
+            if bags.gaps is not None:
+                inputs[f"gaps/{name}"] = _padded(bags.gaps, present, np.int32)
         return inputs
 
     def largest(self, batch: Batch) -> float:

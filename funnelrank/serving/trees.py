@@ -1,19 +1,18 @@
-"""The second-stage model. XGBoost fits it, and numpy runs it, so that a server needs no XGBoost.
+"""The second-stage model. XGBoost fits it, and a `Forest` runs it.
 
 A tree is a step function, and two runtimes differ in a prediction's last bit: now and then a row
 would land on the other side of a split, and its score would jump. So a split on a prediction is a
 short ramp, over which a row passes from one branch to the other.
 """
 
-import json
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from funnelrank.features.forest import Forest, import_xgboost, trees_of
 from funnelrank.features.keymaps import Stored
-from funnelrank.features.leaves import import_xgboost
 
 _DEPTH = 3
 _SETTINGS = {"eta": 0.05, "max_depth": _DEPTH, "min_child_weight": 20, "lambda": 10, "nthread": 1}
@@ -21,9 +20,7 @@ _MOST_TREES = 200
 _PATIENCE = 20
 _CHOOSING_EVERY = 5
 _RAMP = 0.04
-_ROWS_AT_ONCE = 256
 _LARGEST = float(np.finfo(np.float32).max)
-_TINY = float(np.finfo(np.float32).tiny)
 
 
 class Trees(Stored):
@@ -41,24 +38,25 @@ class Trees(Stored):
     leaves: list[list[float]]  # [trees, splits + 1]
 
     @cached_property
-    def _arrays(self) -> list[np.ndarray]:
-        return [np.array(each).T for each in (self.inputs, self.thresholds, self.missing_right, self.leaves)]
+    def _forest(self) -> Forest:
+        splits = len(self.inputs[0])
+        nodes = np.arange(2 * splits + 1)
+        shape = {
+            key: np.where(nodes < splits, 2 * nodes + at, -1)
+            for key, at in (("left_children", 1), ("right_children", 2))
+        }
+        trees = [
+            shape
+            | {"split_indices": inputs, "split_conditions": thresholds + leaves, "default_left": np.logical_not(right)}
+            for inputs, thresholds, right, leaves in zip(
+                self.inputs, self.thresholds, self.missing_right, self.leaves, strict=True
+            )
+        ]
+        return Forest(trees, len(nodes), [self.ramp] * len(self.predictions) + [0] * len(self.side))
 
     def __call__(self, predictions: Mapping[str, np.ndarray], side: Mapping[str, np.ndarray]) -> np.ndarray:
         matrix = _matrix([predictions[name] for name in self.predictions], [side[name] for name in self.side])
-        runs = np.array_split(matrix, len(matrix) // _ROWS_AT_ONCE + 1)
-        return np.concatenate([self._score(rows) for rows in runs])
-
-    def _score(self, matrix: np.ndarray) -> np.ndarray:
-        inputs, thresholds, missing_right, below = self._arrays
-        values = matrix[:, inputs]  # [rows, splits, trees]
-        ramps = (0.5 + (values - thresholds) / (self.ramp * np.abs(thresholds) + _TINY)).clip(0, 1)
-        right = np.where(inputs < len(self.predictions), ramps, values >= thresholds)
-        right = np.where(np.isnan(values), missing_right, right)
-        below = below[None]
-        while (nodes := below.shape[1] // 2) >= 1:
-            below = below[:, ::2] + right[:, nodes - 1 : 2 * nodes - 1] * (below[:, 1::2] - below[:, ::2])
-        return np.asarray(self.base + below[:, 0].sum(axis=1))
+        return self.base + self._forest.sums(matrix)
 
 
 def _matrix(predictions: list[np.ndarray], side: list[np.ndarray]) -> np.ndarray:
@@ -81,14 +79,13 @@ def fit_trees(
     predictions: Mapping[str, np.ndarray], side: Mapping[str, np.ndarray], labels: np.ndarray, weights: np.ndarray
 ) -> Trees:
     booster, base = boost(_matrix(list(predictions.values()), list(side.values())), labels, weights)
-    model = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]
-    parts = [_filled_out(tree) for tree in model["trees"]]
+    parts = [_filled_out(tree) for tree in trees_of(booster.save_raw("json"))]
     arrays: dict[str, Any] = {key: [tree[key] for tree in parts] for key in parts[0]}
     return Trees(predictions=list(predictions), side=list(side), base=base, ramp=_RAMP, **arrays)
 
 
 def _filled_out(tree: dict[str, Any]) -> dict[str, list[Any]]:
-    """An early leaf becomes a split with that leaf on both sides. XGBoost keeps a leaf's value as its condition."""
+    """An early leaf becomes a split with that leaf on both sides."""
     nodes, splits = [0], 2**_DEPTH - 1
     for at in range(splits):
         node = nodes[at]

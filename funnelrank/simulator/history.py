@@ -15,7 +15,7 @@ DECAY = 0.95  # an event's weight, against that of the event after it
 
 
 @dataclass(frozen=True)
-class History:
+class Past:
     ids: pa.Array  # lists, oldest first
     times: pa.Array  # lists of Unix seconds, rising, all before the row's time
     group: np.ndarray  # [rows, longest]
@@ -39,7 +39,7 @@ def draw_history(
     *,
     longest: int,
     typical_gap: int,
-) -> History:
+) -> Past:
     rows = len(candidate)
     length = np.where(rng.random(rows) < EMPTY, 0, rng.integers(1, longest + 1, rows))
     age = np.arange(longest)[::-1]  # the last slot is the newest
@@ -54,7 +54,7 @@ def draw_history(
     before = gap[:, ::-1].cumsum(axis=1)[:, ::-1]
 
     weight = present * DECAY**age
-    return History(
+    return Past(
         ids=list_column(items.ids[items.draw_from(rng, group)], present),
         times=list_column(time[:, None] - before, present),
         group=group,

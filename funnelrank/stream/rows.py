@@ -1,21 +1,25 @@
 """One worker's rows, step by step."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from funnelrank.features.block import Block
-from funnelrank.features.labels import joint_column
-from funnelrank.job.sources import NegativeSampling
+from funnelrank.features.batch import Batch
 from funnelrank.parquet.manifest import Piece, cut
 from funnelrank.parquet.reader import Reader
 from funnelrank.seeds import derive_seed
-from funnelrank.stream.schedule import Lane, Schedule, Segment, share
+from funnelrank.stream.pool import Pool
+from funnelrank.stream.schedule import Lane, Order, Schedule, Segment, share
 
-Chunk = TypeVar("Chunk", pa.RecordBatch, Block)
+Chunk = TypeVar("Chunk", pa.RecordBatch, Batch)
+_SAMPLED = "sampled"
+_FEWEST_ROWS_FOR_A_THREAD = 2**15
+Thinning = tuple[int, float]
+"""For negative sampling: `Job.thinning`."""
 
 
 class Rows(Generic[Chunk]):
@@ -39,20 +43,31 @@ class Rows(Generic[Chunk]):
 
 
 def training_rows(
-    reader: Reader,
+    reader: Reader[Batch],
     schedule: Schedule,
     steps: range,
     worker: int,
     workers: int,
-    sampling: NegativeSampling | None = None,
-) -> Generator[list[Block], None, None]:
-    """For each step, this worker's slice of the global batch, which may be empty. `sampling` needs weights."""
-    span = schedule.order.span
+    thinning: Thinning | None,
+    pool: Pool,
+) -> Iterator[list[Batch]]:
+    """For each step, this worker's slice of the global batch, which may be empty.
+
+    A lane holds the window that it is handing out, and the one that the pool is making. Threads that have no lane
+    of their own help another with its chunks, within the rows of one more window.
+    """
+    order, span = schedule.order, schedule.order.span
     slots = share(span, worker, workers)
     for segment, wanted in schedule.segments(steps.start, steps.stop):
         lanes = schedule.lanes(segment, slots)
+        at_once = min(-(-pool.threads // max(len(lanes), 1)), order.window // _FEWEST_ROWS_FOR_A_THREAD)
+
+        def read(pieces: list[Piece], at_once: int = at_once) -> Iterator[Batch]:
+            return pool.spread(reader.decode(pieces, order.window // max(at_once, 1)), at_once)
+
         streams = [
-            Rows(_windows(reader, schedule, segment, lane, wanted.start * len(lane.slots), sampling)) for lane in lanes
+            Rows(pool.ahead(_windows(read, order, segment, lane, wanted.start * len(lane.slots), thinning)))
+            for lane in lanes
         ]
         whole = [_parts(lane.slots, slots, span) for lane in lanes]
         for step in wanted:
@@ -63,7 +78,7 @@ def training_rows(
                 rows.take(before)
                 runs += rows.take(mine)
                 rows.take(after)
-            yield [each.filter("sampled") for each in runs] if sampling else runs
+            yield [_sampled(each) for each in runs] if thinning else runs
 
 
 def _parts(lane: range, worker: range, filled: int) -> tuple[int, int, int]:
@@ -74,15 +89,15 @@ def _parts(lane: range, worker: range, filled: int) -> tuple[int, int, int]:
 
 
 def _windows(
-    reader: Reader,
-    schedule: Schedule,
+    read: Callable[[list[Piece]], Iterator[Batch]],
+    order: Order,
     segment: Segment,
     lane: Lane,
     start: int,
-    sampling: NegativeSampling | None,
-) -> Iterator[Block]:
+    thinning: Thinning | None,
+) -> Iterator[Batch]:
     """A lane's rows from `start` on, shuffled a window at a time."""
-    order, total = schedule.order, sum(piece.rows for piece in lane.pieces)
+    total = sum(piece.rows for piece in lane.pieces)
     # Each lane's first window has another length, so that the lanes do not all run dry at one step.
     first = max(order.window * (lane.number + 1) // order.lanes, 1) if total > order.window else total
     edges = range(first, total, order.window)
@@ -90,31 +105,35 @@ def _windows(
     for number, (low, high) in enumerate(zip(chain([0], edges), chain(edges, [total]), strict=True)):
         if high <= start:
             continue
-        rows = rows or Rows(reader.read(cut(lane.pieces, low, total), order.window))
+        rows = rows or Rows(read(cut(lane.pieces, low, total)))
         random = np.random.default_rng(
             derive_seed(order.seed, "window", segment.epoch, segment.number, lane.number, number)
         )
         size, done = high - low, max(start - low, 0)
-        window = Block.of(rows.take(size), np.arange(size) if order.kind == "as_written" else random.permutation(size))
-        if sampling:
-            _sample_negatives(window, sampling, random)
-        yield window.slice(done, size - done)
+        window = Batch.join(
+            rows.take(size), np.arange(size) if order.kind == "as_written" else random.permutation(size)
+        )
+        yield (_with_negatives_drawn(window, thinning, random) if thinning else window).slice(done, size - done)
 
 
-def _sample_negatives(rows: Block, sampling: NegativeSampling, random: np.random.Generator) -> None:
+def _with_negatives_drawn(window: Batch, thinning: Thinning, random: np.random.Generator) -> Batch:
     """A kept negative stands in for the dropped ones by its weight, so every task learns its true rate."""
-    negative = rows[joint_column(sampling.task, rows.places)] == 0
-    rows["weight"][negative] /= np.float32(sampling.rate)
-    sampled = ~negative | (random.random(len(rows)) < sampling.rate)
-    rows.append("sampled", pa.array(sampled))
+    task, rate = thinning
+    negative = window.joint[:, task] == 0
+    window.weight[negative] /= np.float32(rate)
+    return replace(window, extras={_SAMPLED: pa.array(~negative | (random.random(len(window)) < rate))})
+
+
+def _sampled(run: Batch) -> Batch:
+    return replace(run, extras={}).take(np.flatnonzero(run.extras[_SAMPLED].to_numpy(zero_copy_only=False)))
 
 
 def scoring_rows(
-    reader: Reader, pieces: list[Piece], batch_size: int, worker: int, workers: int
-) -> Generator[list[pa.RecordBatch], None, None]:
+    reader: Reader[Batch], pieces: list[Piece], batch_size: int, worker: int, workers: int, pool: Pool
+) -> Iterator[list[Batch]]:
     """This worker's contiguous share of the pieces, in order, and in as many steps as any other's."""
     total = sum(piece.rows for piece in pieces)
     mine = share(total, worker, workers)
-    rows = Rows(reader.read(cut(pieces, mine.start, mine.stop)))
+    rows = Rows(pool.spread(reader.decode(cut(pieces, mine.start, mine.stop)), pool.threads))
     for done in range(0, -(-total // workers), batch_size):
         yield rows.take(min(batch_size, max(len(mine) - done, 0)))

@@ -23,7 +23,7 @@ def capacity(job: Job, encoding: Encoding, gpus: int, gpus_per_node: int, gpu_me
     if not (parts := _fitted(job, encoding, cluster)):
         raise UserError(_what_would_fit(job, encoding, cluster, gpus_per_node))
     dense = sum(each.nbytes for each in Ranker(job, encoding).parameters())
-    beside = (5 if gpus == 1 else 6) * dense  # weights, their average, gradients, Adam's two moments, DDP's buckets
+    beside = 6 * dense  # weights, their average, Adam's two moments, and the gradients: by layer, and in one buffer
     if beside > RESERVED * gpu_memory:
         raise UserError(
             f"model: the dense model takes {beside / _GIB:.3g} GiB on each GPU, and {RESERVED * gpu_memory / _GIB:.3g} "

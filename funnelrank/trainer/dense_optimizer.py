@@ -1,6 +1,11 @@
-"""Adam for the dense model, with a learning rate for each task's own parameters."""
+"""AdamW for the dense model, and the moving average of its weights, which is what is validated and served.
 
-from typing import Any
+All the weights lie in one buffer, so a step is a dozen operators however many layers there are, and the gradients
+cross the workers at once. Every rate and count is a tensor, so a captured step can be replayed.
+"""
+
+import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,41 +14,75 @@ from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.job.schema import Job
 from funnelrank.models.ranker import Ranker
 
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+# Each parameter fills whole blocks of the buffer, which aligns it, and a block has one rate.
+_BLOCK = 64
+# Early in a run the weights move fast, so the average looks back over at most this share of the steps so far.
+_LONGEST_MEMORY = 0.2
+
 
 class DenseOptimizer:
+    """The ranker's own parameters become views of the average. Training calls it with `parameters()` in their place."""
+
     def __init__(self, job: Job, ranker: Ranker) -> None:
-        self._settings = job.train.optimizer
-        self._parameters = {name: each for name, each in ranker.named_parameters() if each.requires_grad}
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for name, parameter in self._parameters.items():
-            scale = job.tasks[owner].lr_scale if (owner := ranker.owner(name)) else 1.0
-            decay = self._settings.weight_decay if parameter.dim() > 1 else 0.0
-            groups.setdefault((scale, decay), []).append(parameter)
-        self._adam: Any = torch.optim.AdamW(
-            [{"params": each, "scale": scale, "weight_decay": decay} for (scale, decay), each in groups.items()],
-            fused=True,
+        self._settings, self._average_steps = job.train.optimizer, job.train.average_steps
+        named = {name: each for name, each in ranker.named_parameters() if each.requires_grad}
+        self._shapes = {name: each.shape for name, each in named.items()}
+        self._sizes = [size for each in named.values() for size in (each.numel(), -each.numel() % _BLOCK)]
+        self._average = self.flattened(each.detach() for each in named.values()).view(-1, _BLOCK)
+        for name, view in self._views(self._average).items():
+            named[name].data = view
+        self._weights = self._average.clone()
+        self._moments = {key: torch.zeros_like(self._weights) for key in ("exp_avg", "exp_avg_sq")}
+        # A parameter that a warm start adds counts its own steps.
+        self._steps = self._weights.new_zeros(len(named))
+        blocks = torch.tensor([-(-each.numel() // _BLOCK) for each in named.values()])
+        self._owners = torch.repeat_interleave(blocks).to(self._weights.device)
+        scales = [job.tasks[owner].lr_scale if (owner := ranker.owner(name)) else 1.0 for name in named]
+        self._rates = self._weights.new_tensor(scales) * self._settings.lr
+        self._decays = (
+            self._weights.new_tensor([each.dim() > 1 for each in named.values()]) * self._settings.weight_decay
         )
-        # Made now rather than in the first step, so that a checkpoint has somewhere to load into.
-        for parameter in self._parameters.values():
-            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[parameter] = {"step": parameter.new_zeros((), dtype=torch.float32), **moments}
+        self.tensors = [self._weights, self._average, self._steps, *self._moments.values()]
 
-    def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm([each.grad for each in self._parameters.values() if each.grad is not None])
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: each.detach().requires_grad_() for name, each in self._views(self._weights).items()}
 
-    def step(self, warmth: float, divisor: Tensor, dropped: Tensor) -> None:
-        """Divides the gradients, then steps unless `dropped`. The kernel does both, as for torch's GradScaler."""
-        for group in self._adam.param_groups:
-            group["lr"] = self._settings.lr * warmth * group["scale"]
-        self._adam.grad_scale = divisor if self._settings.clip_norm else None
-        self._adam.found_inf = dropped.float()
-        self._adam.step()
-        self._adam.zero_grad()
+    def flattened(self, tensors: Iterable[Tensor], *more: Tensor) -> Tensor:
+        """A tensor for each parameter, laid out as the weights are, and then `more`."""
+        flat = [each.flatten() for each in tensors]
+        zeros = flat[0].new_zeros(_BLOCK)
+        padded = ((each, zeros[:size]) if size else (each,) for each, size in zip(flat, self._sizes[1::2], strict=True))
+        return torch.cat([*(each for pair in padded for each in pair), *more])
+
+    def step(self, gradient: Tensor, number: Tensor, kept: Tensor) -> None:
+        """`gradient` is finite, and is used up. `number` counts the steps from 1. Unless `kept`, nothing moves."""
+        gradient, kept = gradient.view_as(self._weights), kept.to(self._weights.dtype)
+        mean, square = self._moments.values()
+        mean.lerp_(gradient, kept * (1 - _BETAS[0]))
+        square.lerp_(gradient.square_(), kept * (1 - _BETAS[1]))
+        steps = self._steps.add_(kept).clamp(min=1)
+        first, second = (-(steps * math.log(beta)).expm1() for beta in _BETAS)  # 1 - beta ** steps
+        rates = self._rates * kept * (number / max(self._settings.warmup_steps, 1)).clamp(max=1)
+        by_parameter = torch.stack([1 - rates * self._decays, rates * second.sqrt() / first, _EPSILON * second.sqrt()])
+        shrink, size, epsilon = by_parameter[:, self._owners, None]
+        if self._settings.weight_decay:
+            self._weights.mul_(shrink)
+        self._weights.addcmul_(mean / square.sqrt().add_(epsilon), size, value=-1)
+        self._average.lerp_(self._weights, kept / (_LONGEST_MEMORY * number).clamp(1, self._average_steps))
+
+    def start_from_average(self) -> None:
+        """A warm start begins from the model that was served."""
+        self._weights.copy_(self._average)
 
     def state(self) -> list[Shard]:
         """With the weights that it moves. What a checkpoint calls the model is their average."""
+        parts = {key: self._views(each) for key, each in (self._moments | {"weight": self._weights}).items()}
+        parts["step"] = dict(zip(self._shapes, self._steps, strict=True))
         return [
-            whole(f"dense_optimizer/{name}/{key}", tensor)
-            for name, parameter in self._parameters.items()
-            for key, tensor in (self._adam.state[parameter] | {"weight": parameter.detach()}).items()
+            whole(f"dense_optimizer/{name}/{key}", each) for key, views in parts.items() for name, each in views.items()
         ]
+
+    def _views(self, blocks: Tensor) -> dict[str, Tensor]:
+        parts = blocks.view(-1).split(self._sizes)[::2]
+        return {name: each.view(shape) for (name, shape), each in zip(self._shapes.items(), parts, strict=True)}

@@ -3,34 +3,29 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
 
-import numpy as np
 import torch
 
 from funnelrank.checkpoint import dcp
 from funnelrank.checkpoint.warm_start import layout, take_over
 from funnelrank.errors import Stopped
-from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
 from funnelrank.inference.network import Network
 from funnelrank.inference.validation import Validator
 from funnelrank.runs.checkpoints import Progress
 from funnelrank.runs.folder import Setup
-from funnelrank.stream.rows import training_rows
 from funnelrank.stream.schedule import Schedule
-from funnelrank.trainer.learner import matmul_precision
+from funnelrank.trainer.feed import Fed, Feed
 from funnelrank.trainer.recorder import Recorder
-from funnelrank.trainer.step import Stepper
+from funnelrank.trainer.step import Stepper, matmul_precision
 from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use
 from funnelrank.trainer.telemetry.display import Display
-from funnelrank.trainer.telemetry.monitor import Monitor, monitoring
+from funnelrank.trainer.telemetry.monitor import Telemetry, monitoring
 from funnelrank.trainer.telemetry.tally import MOST_DROPPED_IN_A_ROW
 from funnelrank.trainer.telemetry.tracing import Tracer
-from funnelrank.workers.lockstep import Turn, batches_ahead, lockstep
 from funnelrank.workers.team import Team
 
 # The cosines cost a backward pass for each task, so most lines of the log go without.
@@ -39,42 +34,39 @@ _LINES_BETWEEN_COSINES = 10
 
 def train(setup: Setup, team: Team) -> dict[str, Any]:
     """Trains from the run's last whole checkpoint to its end, and returns the summary."""
-    gpus = [team.device] if team.device.type == "cuda" else []
-    with (
-        monitoring(setup, team) as monitor,
-        Recorder(setup, team) as recorder,
-        torch.random.fork_rng(gpus),
-        matmul_precision(setup.job.train.precision),
-        ExitStack() as reading,
-    ):
-        return _Loop(setup, team, recorder, monitor, reading).run()
+    noise = torch.random.fork_rng([team.device] if team.device.type == "cuda" else [])
+    precision = matmul_precision(setup.job.train.precision)
+    with monitoring(setup, team) as monitor, Recorder(setup, team).holding() as recorder, noise, precision:
+        return _Loop(setup, team, recorder, monitor).run()
 
 
 class _Loop:
-    def __init__(self, setup: Setup, team: Team, recorder: Recorder, monitor: Monitor, reading: ExitStack) -> None:
+    def __init__(self, setup: Setup, team: Team, recorder: Recorder, monitor: Telemetry) -> None:
         job, self._monitor = setup.job, monitor
         self._setup, self._job, self._team, self._recorder = setup, job, team, recorder
         self._schedule = Schedule(setup.train, setup.order)
         self._last_step = job.train.epochs * self._schedule.steps_per_epoch
         self._progress = replace(recorder.saved.progress) if recorder.saved else Progress()
-        self._turns = self._start_reading(reading)  # the first window is read while the tables are filled
-        self._network = Network(job, setup.encoding, team)
-        self._stepper = Stepper(self._network, self._last_step)
-        self._validator = Validator(self._network, setup.valid) if setup.valid else None
+        self._network = network = Network(job, setup.encoding, team)
+        self._stepper = Stepper(network, self._last_step)
+        dense = self._stepper.dense
+        self._feed = Feed(setup, network, dense.repeats.find if dense.repeats else None)
+        self._tally, self._validator = dense.tally, Validator(network, setup.valid) if setup.valid else None
         if recorder.saved:
             dcp.load(self._stepper.state(), recorder.saved.folder, team)
+            dense.number.fill_(self._progress.step)
         elif setup.warm_start:
-            take_over(setup.warm_start, self._network.tables, self._network.ranker, self._stepper.state(), team)
+            take_over(setup.warm_start, network.tables, network.ranker, self._stepper.state(), team)
+            dense.optimizer.start_from_average()
         else:
-            self._network.tables.initialise()
-        self._stepper.average.hand_back(weights_too=not recorder.saved)
+            network.tables.initialise()
         self._display = Display(self._progress.step, self._last_step, team.is_leader)
 
     def run(self) -> dict[str, Any]:
         progress, display = self._progress, self._display
         self._recorder.begin(has_work=not self._is_done())
         if not self._is_done() or self._validation_is_due():
-            self._monitor.begin(self._recorder.saved, self._last_step, self._stepper.tally.totals())
+            self._monitor.begin(self._recorder.saved, self._last_step, self._tally.totals())
         if progress.step:
             display.say(f"Going on from step {progress.step} of {self._last_step}, on {self._team.size} worker(s).")
         with display:
@@ -83,14 +75,14 @@ class _Loop:
                 self._save()
             if not self._is_done():
                 self._train()
-        if trouble := self._stepper.tally.check_health(progress.step, is_last=True):
+        if trouble := self._tally.check_health(progress.step, is_last=True):
             display.say(trouble, logging.WARNING)
         if progress.step < self._last_step:
             display.say(
                 f"Stopped early: no gain since step {progress.best_step}. Raise train.validate.patience to go on."
             )
         summary: dict[str, Any] = (
-            progress.summary() | self._stepper.tally.totals() | {"stopped_early": progress.step < self._last_step}
+            progress.summary() | self._tally.totals() | {"stopped_early": progress.step < self._last_step}
         )
         for task, count in summary["orphans"].items():
             display.say(
@@ -101,57 +93,43 @@ class _Loop:
         self._monitor.finished()
         return summary
 
-    def _start_reading(self, reading: ExitStack) -> Iterator[Turn]:
-        job, team, sampling = self._job, self._team, self._job.data.negative_sampling
-        encoder = Encoder(self._setup.encoding, job.graph, job.data.weight, always_weighs=sampling is not None)
-        steps = range(self._progress.step, self._last_step)
-        reader = encoder.reader(self._setup.train)
-        rows = training_rows(reader, self._schedule, steps, team.rank, team.size, sampling)
-        return lockstep(team, reading.enter_context(batches_ahead(rows, encoder)), encoder, self._count)
-
     def _train(self) -> None:
-        job, team, progress = self._job, self._team, self._progress
-        with closing(Tracer(self._setup, team)) as tracer:
-            team.clock.restart()
-            for turn, following in pairwise(chain(self._turns, [None])):
-                assert turn
-                latest = following or turn  # a turn is taken a step ahead, so this has the news of signals and time
+        job, clock, progress = self._job, self._team.clock, self._progress
+        feeding = self._feed.batches(self._schedule, range(progress.step, self._last_step), self._recorder.is_due)
+        with feeding as batches, closing(Tracer(self._setup, self._team)) as tracer:
+            clock.restart()
+            for fed, following in pairwise(chain(batches, [None])):
+                assert fed
+                latest = following or fed  # a batch is taken a step ahead, so this has the news of signals and time
                 progress.step += 1
+                progress.rows += fed.rows
                 tracer.before(progress.step)
-                progress.rows += turn.rows
-                weights, orphans = turn.totals[1:].reshape(2, -1)
                 wants_gram = self._every(job.train.log_every_steps * _LINES_BETWEEN_COSINES) and len(job.tasks) > 1
-                upcoming = following.batch if following else None
-                gram = self._stepper.step(progress.step, turn.batch, upcoming, weights, wants_gram)
-                self._stepper.tally.add_orphans(orphans)
-                if self._every(MOST_DROPPED_IN_A_ROW):
-                    self._stepper.tally.check_health(progress.step, is_last=False)
-                progress.add_time(team.clock.seconds)
-                tracer.after(progress.step, is_last=latest.stop or not following)
+                gram = self._stepper.step(progress.step, fed.packed, following and following.packed, wants_gram)
+                self._tally.add_orphans(fed.orphans)
 
+                logs = self._every(job.train.log_every_steps) or self._validation_is_due()
+                by_steps = job.checkpoint.every_steps and progress.step % job.checkpoint.every_steps == 0
+                saves = by_steps or latest.save or latest.stop
+                if logs or saves or self._every(MOST_DROPPED_IN_A_ROW):
+                    self._tally.check_health(progress.step, is_last=False)
+                    clock.charge("dense")  # that waited for the GPU
+                progress.add_time(seconds := clock.take())
+                tracer.after(progress.step, is_last=latest.stop or not following)
                 self._display.advance(progress.step)
-                self._monitor.stepped(progress, self._epoch(), turn.batch)
-                if self._every(job.train.log_every_steps) or self._validation_is_due():
-                    self._log(turn, gram if wants_gram else None)
+                self._monitor.stepped(progress, self._epoch(), fed.packed, seconds)
+                if logs:
+                    self._log(fed, gram)
+                clock.charge("dense")
+
                 if self._validation_is_due():
                     self._validate()
-                by_steps = job.checkpoint.every_steps and progress.step % job.checkpoint.every_steps == 0
-                if (
-                    by_steps
-                    or latest.totals[0]
-                    or latest.stop
-                    or self._is_done()
-                    or progress.best_step == progress.step
-                ):
+                if saves or self._is_done() or progress.best_step == progress.step:
                     self._save()
                 if self._is_done():
                     return
                 if latest.stop:
                     raise self._stopped()
-                team.clock.restart()
-
-    def _count(self, batch: Batch) -> np.ndarray:
-        return np.r_[self._recorder.is_due(), self._network.objective.weights(batch), batch.orphan.sum(axis=0)]
 
     def _every(self, steps: int | None) -> bool:
         """True at each multiple of `steps`, and at the end of each epoch."""
@@ -171,13 +149,10 @@ class _Loop:
         is_new = self._progress.validated_step < self._progress.step
         return self._validator is not None and is_new and self._every(self._job.train.validation.every_steps)
 
-    def _log(self, turn: Turn, gram: torch.Tensor | None) -> None:
-        progress, tally = self._progress, self._stepper.tally
-        line = (
-            tally.take_means()
-            | tally.totals()
-            | {"gates": gate_use(self._stepper.learner.ranker, turn.batch.rows, self._team)}
-        )
+    def _log(self, fed: Fed, gram: torch.Tensor | None) -> None:
+        progress, stepper = self._progress, self._stepper
+        gates = gate_use(stepper.dense.gates, stepper.gate_weights, len(fed.packed.batch), self._team)
+        line = self._tally.take_means() | self._tally.totals() | {"gates": gates}
         if gram is not None:
             line["cosines"] = cosines(gram, list(self._job.tasks))
         times = {key: getattr(progress, key) for key in ("seconds", "phase_seconds", "pause_seconds")}
@@ -207,7 +182,8 @@ class _Loop:
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:
         began = time.perf_counter()
-        yield
+        with self._team.clock.paused():
+            yield
         self._progress.add_pause(activity, time.perf_counter() - began)
 
     def _stopped(self) -> Stopped:

@@ -1,8 +1,9 @@
 """All that a run writes to its folder. Every worker calls it, and the first one does the writing."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, Self
 
 from funnelrank.checkpoint import dcp
@@ -19,24 +20,18 @@ from funnelrank.workers.team import Team
 class Recorder:
     def __init__(self, setup: Setup, team: Team) -> None:
         self._run, self._setup, self._team = setup.run, setup, team
-        self._held = ExitStack()
         self._saved_at = time.monotonic()
         self.saved: Saved | None = None
         """The last whole checkpoint."""
 
-    def __enter__(self) -> Self:
-        try:
-            self.saved = self._team.lead(self._take_folder)
-        except BaseException:
-            self._held.close()
-            raise
-        return self
+    @contextmanager
+    def holding(self) -> Iterator[Self]:
+        with ExitStack() as held:
+            self.saved = self._team.lead(partial(self._take_folder, held))
+            yield self
 
-    def __exit__(self, *_: object) -> None:
-        self._held.close()
-
-    def _take_folder(self) -> Saved | None:
-        self._confirm = self._held.enter_context(hold(self._run.root))
+    def _take_folder(self, held: ExitStack) -> Saved | None:
+        self._confirm = held.enter_context(hold(self._run.root))
         # Looked at again, now that it is held: a restart, or another job, may have written since the launch.
         saved = self._run.resumable(self._setup.job, self._setup.train, self._setup.valid)
         if saved and (self._run.encoding(), self._run.order()) != (self._setup.encoding, self._setup.order):

@@ -85,14 +85,12 @@ class Team:
         return rows.numpy()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over workers, on the device."""
-        if self.size == 1:
-            return tensor
-        total = tensor.clone()
-        self.clock.charge("dense")
-        dist.all_reduce(total)
-        self.clock.charge("exchange")
-        return total
+        """The sum over workers, on the device and in place."""
+        if self.size > 1:
+            self.clock.charge("dense")
+            dist.all_reduce(tensor)
+            self.clock.charge("exchange")
+        return tensor
 
 
 def _attempt(work: Callable[[], T]) -> tuple[T] | Error:

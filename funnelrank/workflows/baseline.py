@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from funnelrank.baselines.model import Baseline, fit_baseline
-from funnelrank.baselines.rows import hold_out, training_rows, validation_rows
+from funnelrank.baselines.rows import hold_out, sampled_rows, training_rows
 from funnelrank.errors import UserError
 from funnelrank.evaluation.metrics import one_class_warnings
 from funnelrank.features.encoding import Encoder
 from funnelrank.features.fit import fit_encoding
-from funnelrank.features.leaves import import_xgboost
+from funnelrank.features.forest import import_xgboost
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest, scan
@@ -56,12 +56,12 @@ def baseline_for(job: Job, measured: Manifest, key: str, serving: bool = False) 
     encoder = Encoder(encoding, loaded.graph, loaded.data.weight)
     if valid and not measured.files_also_in(valid):
         log.info("Choosing on data.valid, and measuring on %s.", key)
-        choosing = validation_rows(checked_encoder(loaded, encoding, valid, "data.valid"), valid)
+        choosing = sampled_rows(checked_encoder(loaded, encoding, valid, "data.valid"), valid)
         training = training_rows(encoder, train)
     else:
         log.info("Choosing on a tenth of the training rows, and measuring on %s.", key)
         seed = derive_seed(loaded.run.seed, "baseline", "held out")
-        training, choosing = hold_out(training_rows(encoder, train), encoder, seed)
+        training, choosing = hold_out(training_rows(encoder, train), seed)
     return fit_baseline(loaded, encoder, training, choosing, with_funnel=not serving), measuring
 
 

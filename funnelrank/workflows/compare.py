@@ -12,8 +12,7 @@ import pyarrow as pa
 from funnelrank.errors import UserError, listing
 from funnelrank.evaluation.comparison import Paired, compare_rows
 from funnelrank.evaluation.slices import Slices
-from funnelrank.features.batch import collate
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoding import NO_FEATURES, Encoder
 from funnelrank.job.graph import Output, TaskGraph
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.reader import Reader
@@ -22,7 +21,6 @@ from funnelrank.workflows.contenders import Contender, contender
 from funnelrank.workflows.held_out import DataLike, PathLike, if_present, scan_data, weight_if_present
 
 log = logging.getLogger(__name__)
-_NO_FEATURES = Encoding(tables={}, features=[], label_means={}, negative_shares={})
 
 
 def compare(
@@ -44,7 +42,7 @@ def compare(
     group = if_present(
         after.group or before.group, manifest, "DATA", "(data.group), so the intervals take its rows as independent"
     )
-    encoder = Encoder(_NO_FEATURES, after.graph, weight, group, keep=[slices.field] if slices else ())
+    encoder = Encoder(NO_FEATURES, after.graph, weight, group, keep=[slices.field] if slices else ())
     encoder.check(manifest)
     with tempfile.TemporaryDirectory() as scratch:
         predicted = [
@@ -95,4 +93,4 @@ def _paired(encoder: Encoder, manifest: Manifest, predicted: list[Reader]) -> It
     for chunk in encoder.reader(manifest).read(manifest.pieces()):
         tables = (pa.concat_batches(stream.take(len(chunk))) for stream in streams)
         old, new = ({name: table[name].to_numpy() for name in table.schema.names} for table in tables)
-        yield Paired(collate([chunk], encoder), old, new)
+        yield Paired(chunk, old, new)

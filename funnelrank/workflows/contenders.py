@@ -8,7 +8,6 @@ from functools import partial
 import pyarrow as pa
 
 from funnelrank.errors import UserError
-from funnelrank.features.batch import collate
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
@@ -68,6 +67,6 @@ def _predict_baseline(job: Job, data: DataLike, out: str) -> None:
     schema = pa.schema([pa.field(each.column, pa.float32()) for each in graph.outputs])
     with parquet_file(locate(out), schema) as write:
         for chunk in encoder.reader(manifest).read(manifest.pieces()):
-            own, joint = model.predictions(model.inputs(collate([chunk], encoder)))
+            own, joint = model.predictions(model.inputs(chunk))
             columns = [(joint if each.joint else own)[:, graph.index(each.task)] for each in graph.outputs]
             write(pa.record_batch(columns, schema=schema))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import measuring_encoder
-from funnelrank.features.leaves import import_xgboost
+from funnelrank.features.forest import import_xgboost
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
 from funnelrank.job.score import Score

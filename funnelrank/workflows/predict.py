@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from funnelrank.errors import UserError
-from funnelrank.features.batch import collate
 from funnelrank.features.encoding import Encoder, require_columns
 from funnelrank.launch import Work, is_follower, launch
 from funnelrank.parquet.listing import would_list
@@ -55,7 +54,7 @@ def predict(
 
 
 def _predict_with_bundle(bundle: Location, data: DataLike, overrides: list[str], out: Location, kept: list[str]) -> int:
-    from funnelrank.serving.model import ROWS_AT_ONCE, load_model  # a run's predictions need not wait for ONNX Runtime
+    from funnelrank.serving.model import in_runs, load_model  # a run's predictions need not wait for ONNX Runtime
 
     if overrides:
         raise UserError(
@@ -66,11 +65,9 @@ def _predict_with_bundle(bundle: Location, data: DataLike, overrides: list[str],
     encoder.check(manifest)
     schema = pa.schema([*encoder.keep, *model.schema])
     with parquet_file(out, schema) as write:
-        for encoded in encoder.reader(manifest).read(manifest.pieces()):
-            for start in range(0, len(encoded), ROWS_AT_ONCE):
-                batch = collate([encoded.slice(start, ROWS_AT_ONCE)], encoder)
-                columns = [*(batch.source[f"keep/{name}"] for name in kept), *model.outputs(batch)]
-                write(pa.record_batch(columns, schema=schema))
+        for batch in in_runs(encoder.reader(manifest).read(manifest.pieces())):
+            columns = [*(batch.extras[f"keep/{name}"] for name in kept), *model.outputs(batch)]
+            write(pa.record_batch(columns, schema=schema))
     return manifest.rows
 
 

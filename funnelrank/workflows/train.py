@@ -12,7 +12,6 @@ from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
 from funnelrank.launch.stack import require_stack
-from funnelrank.parquet.sample import read_sample
 from funnelrank.runs.folder import RunFolder, Setup
 from funnelrank.runs.start import plan_start, settled
 from funnelrank.storage import locate
@@ -48,19 +47,14 @@ def _prepare(job: Job) -> Work[dict[str, Any]]:
         encoding, warm_start = plan_start(job, data)
         order = choose_order(job, data, encoding)
     if valid:
-        encoder = checked_encoder(job, encoding, valid, "data.valid")
-        for _ in read_sample(encoder.reader(valid), len(encoder.columns)):
-            pass  # a bad label should show now, not after an epoch
+        checked_encoder(job, encoding, valid, "data.valid").sample(valid)  # a bad label shows now, not after an epoch
     if job.model.has_plugins:
         require_stack()
         from funnelrank.models.ranker import Ranker
 
         Ranker(job, encoding)
     log.info(
-        "data.train: %s rows in %s file(s), read in %d lane(s).",
-        f"{data.rows:,}",
-        f"{len(data.files):,}",
-        order.lanes,
+        "data.train: %s rows in %s file(s), read in %d lane(s).", f"{data.rows:,}", f"{len(data.files):,}", order.lanes
     )
     return partial(_work, Setup(run, job, data, valid, encoding, order, warm_start))
 

@@ -19,6 +19,11 @@ FEATURES = {
 }
 
 
+@pytest.fixture(params=["whole", "sharded"])
+def held(request, monkeypatch):
+    monkeypatch.setattr("funnelrank.embeddings.tables.is_whole", lambda *_: request.param == "whole")
+
+
 def setup_for(folder, **sections):
     random = np.random.default_rng(0)
     ids = {name: [int(each) or None for each in random.integers(0, 20, 64)] for name in ("user", "item", "last_item")}
@@ -28,11 +33,11 @@ def setup_for(folder, **sections):
 
 
 @pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adagrad", "sgd"])
-def test_the_tables_train_as_plain_embedding_bags_do_and_every_one_moves(tmp_path, optimizer):
+def test_the_tables_train_as_plain_embedding_bags_do_and_every_one_moves(tmp_path, held, optimizer):
     setup = setup_for(tmp_path, embeddings={"optimizer": optimizer})
     batch = whole_batch(setup)
     with lone_team() as team:
-        tables = Network(setup.job, setup.encoding, team).tables
+        tables = (network := Network(setup.job, setup.encoding, team)).tables
         tables.initialise()
         ours = {shard.name.removeprefix("table/"): shard.tensor for shard in tables.weights()}
         first = {name: weights.clone() for name, weights in ours.items()}
@@ -40,17 +45,16 @@ def test_the_tables_train_as_plain_embedding_bags_do_and_every_one_moves(tmp_pat
         squares = dict.fromkeys(plain, 0)
         for rate in (0.05, 0.2, 0.01):
             tables.set_learning_rate(rate)
-            lookup = tables.lookup(tables.request(batch), team.device)
-            target = torch.randn(lookup.inputs.pooled.shape, generator=torch.Generator().manual_seed(0))
-            ((lookup.inputs.pooled - target) ** 2).mean().backward()
-            lookup.update([each.grad for each in lookup.seam])
+            inputs, _ = network.inputs(network.look_up(batch))
+            target = torch.randn(inputs.pooled.shape, generator=torch.Generator().manual_seed(0))
+            ((inputs.pooled - target) ** 2).mean().backward()
 
             bags = [(plain[each.table], batch.bags[each.name]) for each in setup.encoding.pooled]
             starts = [torch.tensor(np.cumsum(each.lengths) - each.lengths, dtype=torch.int32) for _, each in bags]
             pooled = torch.cat(
                 [table(torch.tensor(each.ids), at) for (table, each), at in zip(bags, starts, strict=True)], 1
             )
-            torch.testing.assert_close(lookup.inputs.pooled, pooled)
+            torch.testing.assert_close(inputs.pooled, pooled)
             ((pooled - target) ** 2).mean().backward()
             for name, table in plain.items():
                 gradient, table.weight.grad = table.weight.grad, None
@@ -65,20 +69,20 @@ def test_the_tables_train_as_plain_embedding_bags_do_and_every_one_moves(tmp_pat
 
 
 @pytest.mark.parametrize("tags", [[1, 2, 3, 4], [1, None, 3, 4], [[1, 2], [], [3], [4]]])
-def test_each_row_gets_its_own_ids_whether_or_not_every_bag_has_one(tmp_path, tags):
+def test_each_row_gets_its_own_ids_whether_or_not_every_bag_has_one(tmp_path, held, tags):
     write({"tags": tags, "y": [0, 1, 0, 1]}, tmp_path / "train" / "a.parquet")
     setup = set_up(small_job(tmp_path, features={"tags": {"type": "id"}}, tasks={"y": {"label": "y"}}))
     batch = whole_batch(setup)
     with lone_team() as team:
-        tables = Network(setup.job, setup.encoding, team).tables
+        tables = (network := Network(setup.job, setup.encoding, team)).tables
         tables.initialise()
-        pooled, weights = tables.lookup(tables.request(batch), team.device).inputs.pooled, tables.weights()[0].tensor
+        pooled, weights = network.inputs(network.look_up(batch))[0].pooled, tables.weights()[0].tensor
     bags = weights[batch.bags["tags"].ids.tolist()].split(batch.bags["tags"].lengths.astype(int).tolist())
     torch.testing.assert_close(pooled, torch.stack([each.mean(0).nan_to_num() for each in bags]))
 
 
 @pytest.mark.parametrize("with_a_sequence", [False, True])
-def test_each_feature_gets_its_own_ids_though_the_tables_take_them_in_another_order(tmp_path, with_a_sequence):
+def test_each_feature_gets_its_own_ids_though_the_tables_take_them_in_another_order(tmp_path, held, with_a_sequence):
     ids = np.random.default_rng(0).integers(1000, size=(4, 6))
     columns = dict(zip("abcd", ids, strict=True)) | {"seen": [[1, 2]] * 6, "y": [0, 1] * 3}
     write(columns, tmp_path / "train" / "a.parquet")
@@ -88,12 +92,11 @@ def test_each_feature_gets_its_own_ids_though_the_tables_take_them_in_another_or
     setup = set_up(small_job(tmp_path, features=features, tasks={"y": {"label": "y"}}))
     batch = whole_batch(setup)
     with lone_team() as team:
-        tables = Network(setup.job, setup.encoding, team).tables
+        tables = (network := Network(setup.job, setup.encoding, team)).tables
         tables.initialise()
-        pooled = tables.lookup(tables.request(batch), team.device).inputs.pooled
+        pooled = network.inputs(network.look_up(batch))[0].pooled
         weights = {shard.name: shard.tensor for shard in tables.weights()}
     expected = [weights[f"table/{table}"][batch.bags[name].ids.tolist()] for name, (table, _) in homes.items()]
-    assert batch.singles is not None
     assert torch.equal(pooled, torch.cat(expected, 1))
 
 
@@ -103,15 +106,14 @@ def after_some_steps(setup, by_item):
         network = Network(setup.job, setup.encoding, team, by_item)
         network.tables.initialise()
         for _ in range(3):
-            lookup = network.lookup(network.tables.request(batch))
-            (logits := network.ranker(lookup.inputs).logits).square().mean().backward()
-            lookup.update([each.grad for each in lookup.seam])
+            inputs, _ = network.inputs(network.look_up(batch))
+            (logits := network.ranker(inputs).logits).square().mean().backward()
         weights = {shard.name: shard.tensor.clone() for shard in network.tables.weights()}
-    return lookup.inputs.histories["tags"].embeddings.shape[1], logits, weights
+    return inputs.histories["tags"].embeddings.shape[1], logits, weights
 
 
 @pytest.mark.parametrize("options", [{}, {"table": "item"}, {"table": "item", "query": "item", "encoder": "mean"}])
-def test_a_mean_sequence_is_pooled_in_its_table_and_trains_as_it_does_item_by_item(tmp_path, options):
+def test_a_mean_sequence_is_pooled_in_its_table_and_trains_as_it_does_item_by_item(tmp_path, held, options):
     setup = setup_for(tmp_path, features=FEATURES | {"tags": {"type": "sequence", **options}})
     (one, *pooled), (longest, *by_item) = (after_some_steps(setup, each) for each in (False, True))
     assert (one, longest) == (1, 3)

@@ -4,7 +4,6 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from funnelrank.evaluation.comparison import Paired, compare_rows
-from funnelrank.features.batch import collate
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
@@ -32,7 +31,7 @@ def compared(rows, old, new, group="user", margin=0.0, chunk=10**9):
     encoder = Encoder(Encoding(tables={}, features=[], label_means={}, negative_shares={}), GRAPH, "weight", group)
     chunks = [
         Paired(
-            collate([encoder(rows.slice(start, chunk))], encoder),
+            encoder(rows.slice(start, chunk)),
             *({name: each[start : start + chunk] for name, each in model.items()} for model in (old, new)),
         )
         for start in range(0, len(rows), chunk)

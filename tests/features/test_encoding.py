@@ -5,9 +5,8 @@ import pyarrow as pa
 import pytest
 
 from funnelrank import UserError
-from funnelrank.features.batch import collate
 from funnelrank.features.encoding import Encoder, Encoding
-from funnelrank.features.statistics import fit_edges
+from funnelrank.features.types.number import fit_edges
 from funnelrank.parquet.columns import as_numbers
 from tests.logs import set_up, small_job, write
 
@@ -20,7 +19,7 @@ def fitted(folder, features, **columns):
 
 def encoded(encoding, **columns):
     encoder = Encoder(Encoding.model_validate_json(encoding.model_dump_json()))
-    return collate([encoder(pa.record_batch(columns))], encoder)
+    return encoder(pa.record_batch(columns))
 
 
 def test_a_vocabulary_has_one_row_for_unknowns_and_missing_looks_nothing_up(tmp_path):
@@ -101,3 +100,10 @@ def test_the_sample_of_a_large_dataset_reaches_its_last_files(tmp_path):
         write({"y": np.arange(100_000) % 2, "day": np.full(100_000, day)}, tmp_path / "train" / f"{day:02}.parquet")
     job = small_job(tmp_path, features={"day": {"type": "category"}}, tasks={"y": {"label": "y"}})
     assert sorted(set_up(job).encoding.tables["day"].values) == list(range(24))
+
+
+def test_a_numbers_value_is_numpys_asinh_to_the_last_bit_of_a_float32(tmp_path):
+    """Stored trees split on these values, and a threshold is often one of them."""
+    encoding = fitted(tmp_path, {"n": "number"}, n=[-1.0, 0.0, 1.0])
+    numbers = np.random.default_rng(0).choice([-1, 1], 200_000) * np.geomspace(1e-30, 1e3, 200_000)
+    np.testing.assert_array_equal(encoded(encoding, n=numbers).values[:, 0], np.arcsinh(numbers).astype(np.float32))

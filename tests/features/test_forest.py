@@ -1,7 +1,7 @@
 import numpy as np
 import xgboost
 
-from funnelrank.features.forest import Forest
+from funnelrank.features.forest import Forest, trees_of
 
 
 def rows(count, seed, most):
@@ -20,7 +20,15 @@ def rows(count, seed, most):
 
 def test_each_row_reaches_the_leaves_that_it_does_in_xgboost():
     booster = xgboost.train({"max_depth": 5, "gamma": 15, "nthread": 1}, rows(3000, 0, most=40)[1], 30)
-    forest, (matrix, unseen) = Forest(booster.save_raw("json").decode(), nodes=63), rows(5000, 1, most=100)
+    forest, (matrix, unseen) = Forest(trees_of(booster.save_raw("json")), nodes=63), rows(5000, 1, most=100)
     expected = booster.predict(unseen, pred_leaf=True) + 63 * np.arange(30)
     assert np.array_equal(forest.leaves(matrix), expected)
     assert forest.leaves(matrix[:0]).shape == (0, 30)
+
+
+def test_a_row_on_a_ramp_takes_both_branches_and_a_side_value_never_does():
+    shape = {"left_children": [1, 3, -1, -1, -1], "right_children": [2, 4, -1, -1, -1], "default_left": [0] * 5}
+    tree = shape | {"split_indices": [0, 1, 0, 0, 0], "split_conditions": [8.0, 2.0, 100.0, 1.0, 10.0]}
+    matrix = np.array([[6, 0], [7.5, 0], [8, 2], [8.5, 1.99], [10, 0], [np.nan, 0]], np.float32)
+    expected = [1, 0.75 + 25, 5 + 50, 0.25 + 75, 100, 100]  # the ramp runs from 7 to 9
+    assert Forest([tree], 5, ramps=[0.25, 0]).sums(matrix).tolist() == expected

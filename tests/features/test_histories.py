@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose
 import funnelrank
 from funnelrank.errors import UserError
 from funnelrank.features.keymaps import Vocabulary
-from funnelrank.features.types import History, Vector
+from funnelrank.features.types.sequence import History
+from funnelrank.features.types.vector import Vector
+from funnelrank.parquet.columns import list_array
 from tests.logs import columns, small_job, write
 
 # Each item's row is its own number.
@@ -18,7 +20,9 @@ TABLES = {"items": Vocabulary(name="items", rows=10, dim=4, keys="integers", val
 def encoded(max_length=3, **logged):
     names = {"timestamps": "at" if "at" in logged else None, "now": "now" if "now" in logged else None}
     history = History(name="seen", source="seen", table="items", max_length=max_length, **names)
-    return {part: each.to_pylist() for part, each in history.encode(pa.record_batch(logged), TABLES).items()}
+    bags = history.encode(pa.record_batch(logged), TABLES, {}).ids
+    parts = {"ids": bags.ids} | ({} if bags.gaps is None else {"gaps": bags.gaps})
+    return {part: list_array(bags.lengths, each).to_pylist() for part, each in parts.items()}
 
 
 def test_max_length_keeps_the_most_recent_items_newest_first():
@@ -42,8 +46,8 @@ def test_a_time_gap_is_counted_in_doublings_before_now_or_else_before_the_newest
 
 def test_a_vector_is_scaled_and_what_is_missing_is_zero():
     rows = pa.record_batch({"v": [[2.0, -4.0], None, [], [None, 6.0]]})
-    values = Vector(name="v", source="v", length=2, scale=2).encode(rows, {})["values"]
-    assert values.to_pylist() == [[1, -2], [0, 0], [0, 0], [0, 3]]
+    values = Vector(name="v", source="v", length=2, scale=2).encode(rows, {}, {}).values
+    assert values.T.tolist() == [[1, -2], [0, 0], [0, 0], [0, 3]]
 
 
 def log(rows=1500):

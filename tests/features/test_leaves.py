@@ -27,7 +27,7 @@ def fitted(folder, table, **keys):
 
 def reached(encoding, table):
     """[rows, trees]"""
-    return np.array(Encoder(encoding)(pa.table(table).to_batches()[0])["ids/tree"].to_pylist())
+    return Encoder(encoding)(table := pa.table(table)).bags["tree"].ids.reshape(len(table), -1)
 
 
 def test_each_tree_has_rows_of_its_own_in_the_table(tmp_path):

@@ -3,79 +3,186 @@
 Beside the CPU build of FBGEMM, the tables can only be on the host, and the other placements are skipped.
 """
 
+import logging
+import threading
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
 
 import funnelrank
+from funnelrank.embeddings import tables
 from funnelrank.embeddings.planning import HAS_GPU_KERNELS
 from funnelrank.inference.network import Network
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
+from funnelrank.trainer import loop
 from funnelrank.trainer.step import Stepper
-from tests.logs import columns, funnel, set_up, small_job, write
-from tests.teams import largest_difference, whole_batch
+from funnelrank.trainer.telemetry.display import Display
+from funnelrank.workers.team import Team
+from tests import plugins
+from tests.logs import columns, journal, set_up, write
+from tests.teams import largest_difference, packed, stored_tensors, whole_batch
+from tests.trainer.family import FAMILY, family_job, family_log
 
 pytestmark = pytest.mark.gpu
 needs_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs FBGEMM's CUDA build")
+STEPS = 12
 
 
 @pytest.fixture
-def job(tmp_path):
-    lists = pa.array([list(range(row % 5)) for row in range(3000)])
-    write(funnel(3000).append_column("seen", lists).append_column("tags", lists), tmp_path / "train" / "a.parquet")
-    job = small_job(tmp_path, launch={"device": "cuda"})
-    job["features"] |= {"tags": "category", "seen": {"type": "sequence", "table": "user", "query": "user"}}
-    return job
+def job_for(tmp_path):
+    write(family_log(1500), tmp_path / "train" / "a.parquet")
+    return lambda name: family_job(tmp_path, name) | {"launch": {"device": "cuda"}}
 
 
 @pytest.fixture
-def gap_from_cpu(job, tmp_path):
-    def predictions(run, *overrides):
-        funnelrank.train(job, [f"run.dir={tmp_path / run}", *overrides])
-        funnelrank.predict(tmp_path / run, tmp_path / "train", out=tmp_path / "p.parquet")
-        return columns(tmp_path / "p.parquet")
+def trained(job_for, tmp_path, caplog):
+    def predictions(name, run, *overrides):
+        said = len(caplog.text)
+        assert not funnelrank.train(job_for(name), [f"run.dir={tmp_path / run}", *overrides])["dropped_steps"]
+        assert "train.capture=true" not in overrides or "goes on without" not in caplog.text[said:]
+        where = [each for each in overrides if each.startswith("launch.device")]
+        funnelrank.predict(tmp_path / run, tmp_path / "train", where, out=tmp_path / "p.parquet")
+        return {name: each / max(each.max(), 1) for name, each in columns(tmp_path / "p.parquet").items()}
 
-    return lambda *overrides: largest_difference(
-        predictions("gpu", *overrides), predictions("cpu", "launch.device=cpu")
+    return predictions
+
+
+@pytest.fixture
+def gap_from_cpu(trained):
+    return lambda name, *overrides: largest_difference(
+        trained(name, "gpu", "train.capture=true", *overrides), trained(name, "cpu", "launch.device=cpu")
     )
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_replays_train_the_model_that_eager_steps_do_and_log_the_same(trained, tmp_path, name):
+    replayed, eager = (trained(name, each, f"train.capture={each}") for each in ("true", "false"))
+    assert largest_difference(replayed, eager) < 1e-5
+    one, other = (journal(tmp_path / each)[-1] for each in ("true", "false"))
+    assert one["loss"] == pytest.approx(other["loss"], rel=1e-4)
+    for label, gate in other["gates"].items():
+        assert one["gates"][label]["weights"] == pytest.approx(gate["weights"], abs=1e-4)
 
 
 @pytest.mark.parametrize(
     "placement", ["host", *(pytest.param(each, marks=needs_kernels) for each in ("device", "uvm"))]
 )
-@pytest.mark.parametrize("compiled", ["false", "true"])
-def test_a_gpu_trains_the_model_that_a_cpu_does(gap_from_cpu, placement, compiled):
-    assert gap_from_cpu(f"embeddings.placement={placement}", f"train.compile={compiled}") < 1e-4
+def test_a_gpu_trains_the_model_that_a_cpu_does(gap_from_cpu, placement):
+    assert gap_from_cpu("histories", f"embeddings.placement={placement}") < 1e-4
+
+
+def test_torchrecs_tables_and_exchange_train_the_model_that_a_cpu_does(gap_from_cpu, monkeypatch):
+    monkeypatch.setattr(tables, "is_whole", lambda *_: False)
+    assert gap_from_cpu("histories") < 1e-4
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "sgd"])
+def test_the_tables_other_optimizers_agree_with_a_cpus(trained, optimizer):
+    chosen = [f"embeddings.optimizer={optimizer}", "train.optimizer.warmup_steps=5"]
+    assert (
+        largest_difference(trained("mmoe", "gpu", *chosen), trained("mmoe", "cpu", *chosen, "launch.device=cpu")) < 1e-4
+    )
+
+
+def test_a_compiled_and_captured_step_trains_the_model_that_a_cpu_does(gap_from_cpu):
+    assert gap_from_cpu("histories", "train.compile=true") < 1e-4
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
-def test_a_lower_precision_over_host_tables_stays_close(gap_from_cpu, precision):
-    assert gap_from_cpu("embeddings.placement=host", f"train.precision={precision}") < 0.02
+def test_a_lower_precision_stays_close(gap_from_cpu, precision):
+    assert 1e-6 < gap_from_cpu("histories", f"train.precision={precision}") < 0.02
+
+
+def test_sampled_batches_are_replayed(trained):
+    sampled = "data.negative_sampling={task: click, rate: 0.2}"
+    on_gpu, on_cpu = (
+        trained("mmoe", "gpu", sampled, "train.capture=true"),
+        trained("mmoe", "cpu", sampled, "launch.device=cpu"),
+    )
+    assert largest_difference(on_gpu, on_cpu) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["noise", "dwa", "schedules"])
+def test_a_captured_run_resumes_bit_for_bit(trained, tmp_path, name):
+    trained(name, "unbroken", "train.capture=true", "train.epochs=2")
+    for epochs in (1, 2):
+        trained(name, "resumed", "train.capture=true", f"train.epochs={epochs}")
+    assert largest_difference(*(stored_tensors(tmp_path / run, tmp_path) for run in ("unbroken", "resumed"))) == 0
+
+
+def test_a_run_from_a_gpu_exports_and_goes_on_on_a_cpu(trained, tmp_path):
+    on_gpu = trained("histories", "run")
+    funnelrank.export(tmp_path / "run", out=tmp_path / "bundle")
+    scored = funnelrank.Scorer.load(tmp_path / "bundle").score(family_log(1500))
+    assert np.abs(scored["pred_click"].to_numpy() - on_gpu["pred_click"]).max() < 1e-5
+    moved, unbroken = (trained("histories", run, "train.epochs=2", "launch.device=cpu") for run in ("run", "cpu"))
+    assert largest_difference(moved, unbroken) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("tower", "said"),
+    [
+        ("Branching", "depends on its tensors' values"),
+        ("Secretive", "differs from an eager"),
+        ("Synchronising", "capturing failed"),
+    ],
+)
+def test_a_step_that_cannot_be_replayed_runs_eagerly_and_says_why_once(trained, monkeypatch, caplog, tower, said):
+    def with_tower(run, *overrides):
+        monkeypatch.setattr(plugins, "SCALE", [1.0])
+        return trained("plug-in", run, f"model.tower=tests.plugins:{tower}", *overrides)
+
+    monkeypatch.setattr(Display, "advance", lambda _, step: plugins.SCALE.__setitem__(0, 1.0 + step))
+    assert largest_difference(with_tower("auto"), with_tower("eager", "train.capture=false")) < 1e-6
+    assert [
+        said in each.message
+        for each in caplog.records
+        if each.levelno >= logging.WARNING and each.name.endswith("runner")
+    ] == [True]
+    trained("noise", "afterwards", "train.capture=true")  # the failure has left the device usable
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
 def test_two_gpus_train_the_model_that_a_cpu_does(gap_from_cpu, sharding):
-    assert gap_from_cpu("launch.workers=2", f"embeddings.sharding={sharding}") < 1e-4
+    assert gap_from_cpu("histories", "launch.workers=2", f"embeddings.sharding={sharding}") < 1e-4
 
 
-def steps_that_may_not_wait(setup, team):
-    network, batch = Network(setup.job, setup.encoding, team), whole_batch(setup)
+def on_one_gpu(setup, _):
+    return loop.train(setup, Team(torch.device("cuda", 0), threading.Event()))
+
+
+def test_two_workers_that_sum_between_their_graphs_train_the_model_that_one_does(job_for, tmp_path):
+    """They share the GPU, which NCCL refuses, so Gloo sums for them. GradNorm has a sum before backward too."""
+    job = job_for("gradnorm") | {"embeddings": {"placement": "host"}}
+    job["train"]["capture"] = True
+    launch(Launch(workers=[2, 2], device="cpu"), lambda: partial(on_one_gpu, set_up(job)))
+    funnelrank.train(job, [f"run.dir={tmp_path / 'one'}"])
+    assert largest_difference(*(stored_tensors(tmp_path / run, tmp_path) for run in ("run", "one"))) < 1e-4
+
+
+def a_traced_step(setup, team):
+    network = Network(setup.job, setup.encoding, team)
     network.tables.initialise()
-    stepper, totals = Stepper(network, 4), network.objective.weights(batch)
-    try:
-        for number in range(1, 5):
-            torch.cuda.set_sync_debug_mode("error" if number > 2 else "default")  # the first steps set things up
-            stepper.step(number, batch, batch, totals, wants_gram=False)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return stepper.tally.take_means()["loss"]["click"]
+    stepper = Stepper(network, STEPS)
+    batch = packed(network, stepper, whole_batch(setup))
+    for number in range(1, 6):  # the first are held against eager steps
+        stepper.step(number, batch, batch)
+    with torch.profiler.profile() as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            stepper.step(6, batch, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return [each.name for each in profile.events()]
 
 
 @needs_kernels
-def test_a_step_never_waits_for_the_device(job):
-    assert np.isfinite(launch(Launch(device="cuda"), lambda: partial(steps_that_may_not_wait, set_up(job))))
+@pytest.mark.parametrize("name", ["mmoe", "histories"])
+def test_a_step_copies_one_batch_launches_one_graph_and_never_waits_for_the_device(job_for, name):
+    events = launch(Launch(device="cuda"), lambda: partial(a_traced_step, set_up(job_for(name))))
+    assert events.count("cudaGraphLaunch") == 1
+    assert sum("Memcpy HtoD" in each for each in events) == 1

@@ -8,7 +8,9 @@ from scipy.special import expit
 
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Direct
-from funnelrank.features.types import GAP_BUCKETS, History, Keys, Number
+from funnelrank.features.types.keys import Keys
+from funnelrank.features.types.number import Number
+from funnelrank.features.types.sequence import GAP_BUCKETS, History
 from funnelrank.job.load import load_job
 from funnelrank.models.inputs import Inputs, Items
 from funnelrank.models.ranker import Ranker

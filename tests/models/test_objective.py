@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from torch.nn.functional import pad
 
-from funnelrank.features.batch import collate
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
+from funnelrank.models.inputs import Labelling
 from funnelrank.models.objective import Objective
 from funnelrank.models.ranker import Outputs
 
@@ -22,10 +23,13 @@ def last_loss(tasks, logits, imputed=None, **columns):
     graph = TaskGraph({name: Task.model_validate(task) for name, task in tasks.items()})
     nothing = Encoding(tables={}, features=[], label_means={}, negative_shares={})
     encoder = Encoder(nothing, graph, "weight" if "weight" in columns else None)
-    batch = collate([encoder(pa.record_batch(columns))], encoder).padded(len(logits) + 1)
+    batch = encoder(pa.record_batch(columns))
     objective = Objective(graph, dict.fromkeys(tasks, 100.0))
     logits = torch.tensor([*logits, [3.0] * len(tasks)], dtype=torch.float32, requires_grad=True)
-    loss = objective.losses(Outputs(logits, imputed or {}, None), batch, objective.weights(batch))[-1]
+    labels = Labelling(*(pad(torch.tensor(each.T), (0, 1)) for each in (batch.own, batch.joint, batch.weight)))
+    loss = objective.losses(
+        Outputs(logits, imputed or {}, None), labels, torch.tensor(objective.weights(batch)).float()
+    )[-1]
     loss.backward()
     assert not logits.grad[-1].any(), "the padding has a gradient"
     return loss.item(), logits.grad[:-1].numpy()

@@ -63,7 +63,6 @@ def test_a_run_with_plugins_learns_and_is_loaded_again(tmp_path):
         ("math:sqrt", "is not a subclass of torch.nn.Module"),
         ("torch.nn:Tanh", r"failed .* built as Class\(13, [15], "),
         ("tests.models.plugins:TooWide", r"must return \[batch, [15]\]"),
-        ("tests.models.plugins:Idle", "never uses spare"),
         ("tests.models.plugins:Normed", "uses BatchNorm"),
     ],
 )
@@ -79,3 +78,9 @@ def test_a_plugin_that_cannot_be_imported_stops_training_before_anything_is_writ
     with pytest.raises(UserError, match=r"model\.experts\.shared: no_such_package"):
         funnelrank.train(small_job(tmp_path, model={"experts": ["no_such_package:Expert"]}))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_module_may_have_a_parameter_that_it_never_uses(tmp_path):
+    write(funnel(200), tmp_path / "train" / "a.parquet")
+    job = small_job(tmp_path) | {"model": {"sharing": "embedding", "tower": "tests.models.plugins:Idle"}}
+    assert funnelrank.train(job)["dropped_steps"] == 0

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy.special import expit, softmax
 
 from funnelrank.models.gates import Gate
-from funnelrank.models.gating import Layout, gate
 from funnelrank.models.inputs import Features
 from funnelrank.models.layers import initialise
 from tests.models.cases import DIM, TASKS, Case
@@ -63,20 +62,6 @@ def test_the_gradient_of_gated_is_the_numerical_one():
     case = Case({"sharing": "gated"})
     flat = torch.tensor(case.flat, requires_grad=True)
     assert torch.autograd.gradcheck(lambda flat: tuple(case.ranker.structure(Features(flat)).values()), flat)
-
-
-@pytest.mark.parametrize("gates", [1, 3])
-@pytest.mark.parametrize(
-    ("feature_of_block", "runs"), [(None, [(3, 4)]), (torch.tensor([0, 2, 1, 2]), [(2, 5), (2, 1)])]
-)
-@pytest.mark.parametrize("shut", [0, -41], ids=["open", "too shut to be scaled"])
-def test_so_are_the_gradients_of_its_gates(gates, feature_of_block, runs, shut):
-    random = torch.Generator().manual_seed(0)
-    shapes = ((5, 12), (2, gates * 3, 12), (2, gates * 3))
-    flat, matrix, bias = (torch.randn(shape, generator=random, dtype=torch.float64) / 2 for shape in shapes)
-    leaves = [each.requires_grad_() for each in (flat, matrix, bias + shut)]
-    layout = Layout(2, gates, 3, runs, feature_of_block)
-    assert torch.autograd.gradcheck(lambda flat, matrix, bias: gate(flat, [*matrix], [*bias], layout)[0], leaves)
 
 
 @pytest.mark.parametrize("kind", GATES)
@@ -140,9 +125,9 @@ def test_snrs_penalty_is_l0_times_the_number_of_connections_that_training_draws_
     case.weights["structure.levels.0.routes.task=click.log_alpha"][:] = np.linspace(-4, 1, 50)
     route, outputs = case.ranker.structure.levels[0].routes["click"].train(), [torch.ones(1, 5).double()] * 50
     drawn = []
+    route.tap.register_forward_hook(lambda _, __, opened: drawn.append(opened[0].detach().numpy()))
     for _ in range(400):
         route(outputs)
-        drawn.append(route.last[0].numpy())
     assert (np.min(drawn), np.max(drawn)) == (0, 1)
     opened = np.count_nonzero(drawn, axis=1).mean()
     assert case.ranker(case.inputs).penalty.item() == pytest.approx(0.1 * opened, rel=0.02)

@@ -67,9 +67,12 @@ def test_the_log_holds_every_gate_the_weights_and_at_intervals_the_cosines(folde
 def test_gate_use_is_the_mean_weight_and_entropy_of_the_real_rows_and_shows_a_collapse():
     case = Case({"experts": 3})
     case.weights["structure.levels.0.gates.task=buy.score.bias"][1] = 100
+    gates, tapped = list(case.ranker.structure.levels[0].by_reader.values()), {}
+    for gate in gates:
+        gate.tap.register_forward_hook(lambda tap, _, weights: tapped.update({tap: weights.detach()}))
     case.logits()
     with lone_team() as team:
-        use = gate_use(case.ranker, 4, team)
+        use = gate_use(gates, [tapped[gate.tap] for gate in gates], 4, team)
     raised = np.exp(case.linear("structure.levels.0.gates.task=click.score", case.flat[:4]))
     weights = raised / raised.sum(1, keepdims=True)
     assert list(use["level1/click"]["weights"].values()) == pytest.approx(weights.mean(0), abs=1e-6)
@@ -78,9 +81,8 @@ def test_gate_use_is_the_mean_weight_and_entropy_of_the_real_rows_and_shows_a_co
 
 
 def test_cosines_are_those_of_the_tasks_gradients_and_leave_out_a_task_with_none():
-    seam = list(Case({}).embeddings.values())[:2]
-    one, other = (each[0, 0] for each in seam)
+    vectors = list(Case({}).embeddings.values())[:2]
+    one, other = (each[0, 0] for each in vectors)
     losses = [3 * one + 4 * other, -one, 0 * other]
-    with lone_team() as team:
-        found = cosines(gram_matrix(losses, seam, team), list(TASKS))
+    found = cosines(gram_matrix(losses, vectors), list(TASKS))
     assert found == [{"tasks": ["click", "buy"], "cosine": pytest.approx(-0.6)}]

@@ -95,12 +95,13 @@ def test_lr_scale_multiplies_the_step_of_the_tasks_own_parameters(sharing, own):
     case = Case({"sharing": sharing}, tasks=with_buy(lr_scale=3) | {"buy.more": {"label": "more"}})
     before = {name: each.copy() for name, each in case.weights.items()}
     optimizer = DenseOptimizer(case.job, case.ranker)
-    for parameter in case.ranker.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    optimizer.step(1.0, torch.tensor(1.0), torch.tensor(False))
+    gradient = optimizer.flattened(map(torch.ones_like, case.ranker.parameters()))
+    optimizer.step(gradient, torch.tensor(1), torch.tensor(True))
     scaled = ("heads.task=buy.", *(f"structure.{path}.task=buy." for path in own))
-    for name, weights in case.weights.items():  # Adam's first step is its learning rate
-        assert_allclose(before[name] - weights, 0.009 if name.startswith(scaled) else 0.003, rtol=1e-4, err_msg=name)
+    for name, weights in case.ranker.state_dict().items():  # Adam's first step is its learning rate
+        assert_allclose(
+            before[name] - weights.numpy(), 0.009 if name.startswith(scaled) else 0.003, rtol=1e-4, err_msg=name
+        )
 
 
 @every_model

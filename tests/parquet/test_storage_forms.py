@@ -22,7 +22,7 @@ from funnelrank.parquet.columns import BadColumn, as_keys, as_lists, as_numbers,
 from funnelrank.parquet.reader import Reader
 from funnelrank.parquet.selection import Catalogue
 from funnelrank.workflows.held_out import scan_data
-from tests.logs import columns, set_up, small_job, write
+from tests.logs import as_text, columns, set_up, small_job, write
 
 ROWS = 12
 VALUES = {
@@ -75,8 +75,7 @@ def fit(folder, features=FEATURES, label="click"):
 
 def read(encoder, manifest):
     encoder.check(manifest)
-    rows = pa.Table.from_batches(encoder.reader(manifest).read(manifest.pieces()))
-    return str(rows.to_pydict())  # as text, so that NaN equals NaN
+    return as_text(encoder.join(list(encoder.reader(manifest).read(manifest.pieces()))))
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +99,7 @@ def test_any_types_and_layout_give_one_encoding_and_the_same_rows(reference, tmp
     assert read(encoder, manifest) == reference[1]
     in_memory = data.draw(tables(slice(None), for_a_file=False))
     in_memory = pa.concat_tables([in_memory.slice(0, cut), in_memory.slice(cut)])
-    assert str(encoder(in_memory).to_pydict()) == reference[1]
+    assert as_text(encoder(in_memory)) == reference[1]
 
 
 def test_kuairand_scores_alike_after_pandas_polars_and_duckdb(real_data, tmp_path):
@@ -192,8 +191,8 @@ def test_an_optional_column_is_missing_in_older_files(tmp_path):
     with pytest.raises(UserError, match='no column "nwe"'):
         fit(tmp_path, {"a": "id", "nwe": {"type": "category", "optional": True}}, label)
     rows = read(*fit(tmp_path, {"new": {"type": "category", "optional": True}}, label))
-    assert "'ids/new': [-1, -1, 1, 2]" in rows
-    assert "'own/click': [nan, nan, 0.0, 1.0]" in rows
+    assert "'ids': [[-1, -1, 1, 2]]" in rows
+    assert "'numbers': [[nan, nan, 0.0, 1.0]" in rows
 
 
 @pytest.mark.parametrize(
@@ -224,7 +223,7 @@ def test_a_partition_that_was_text_in_training_stays_text(tmp_path):
     for shop in ("07", "x"):
         write({"click": [0, 1]}, tmp_path / "train" / f"Shop={shop}" / "a")
     encoder, _ = fit(tmp_path, {"shop": "category"})
-    assert "'ids/shop': [1, 1]" in read(encoder, scan_data(tmp_path / "train" / "Shop=07"))
+    assert "'ids': [[1, 1]]" in read(encoder, scan_data(tmp_path / "train" / "Shop=07"))
 
 
 def test_checksums_and_files_with_no_rows_are_not_data(tmp_path):

@@ -16,7 +16,7 @@ class Asymmetric(Structure):
         self.outputs = {task: dict.fromkeys([task, *self._reads[task]], blueprint.width) for task in self.tasks}
 
     def forward(self, features: Features) -> dict[str, Tensor]:
-        own = {task: bottom(self.read(task, features).for_linear) for task, bottom in self.bottoms.items()}
+        own = {task: bottom(self.read(task, features).flat) for task, bottom in self.bottoms.items()}
         return {
             task: torch.cat([own[task], *(self.read(task, own[other]) for other in self._reads[task])], 1)
             for task in self.tasks

@@ -13,5 +13,5 @@ class SharedBottom(Structure):
         self.outputs = {task: {"shared": blueprint.width} for task in self.tasks}
 
     def forward(self, features: Features) -> dict[str, Tensor]:
-        shared = self.bottom(features.for_linear)
+        shared = self.bottom(features.flat)
         return {task: self.read(task, shared) for task in self.tasks}

@@ -16,8 +16,8 @@ class Customized(Structure):
         self.outputs = {task: {"own": blueprint.width, "shared": blueprint.width} for task in self.tasks}
 
     def forward(self, features: Features) -> dict[str, Tensor]:
-        shared = self.shared(features.for_linear)
+        shared = self.shared(features.flat)
         return {
-            task: torch.cat([bottom(self.read(task, features).for_linear), self.read(task, shared)], 1)
+            task: torch.cat([bottom(self.read(task, features).flat), self.read(task, shared)], 1)
             for task, bottom in self.bottoms.items()
         }

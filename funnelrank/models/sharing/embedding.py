@@ -7,8 +7,6 @@ from funnelrank.models.inputs import Features
 
 
 class SharedEmbedding(Structure):
-    reads_factored = False
-
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         self.outputs = dict.fromkeys(self.tasks, blueprint.columns)

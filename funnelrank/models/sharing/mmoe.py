@@ -14,7 +14,7 @@ from funnelrank.models.inputs import Features
 from funnelrank.models.layers import Named
 
 
-class _Level(nn.Module):
+class _MmoeLevel(nn.Module):
     def __init__(self, blueprint: Blueprint, level: int) -> None:
         super().__init__()
         names = expert_names(blueprint, SHARED)
@@ -27,7 +27,7 @@ class _Level(nn.Module):
 class Mmoe(Structure):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        self._levels = [_Level(blueprint, level) for level in range(blueprint.model.levels or 1)]
+        self._levels = [_MmoeLevel(blueprint, level) for level in range(blueprint.model.levels or 1)]
         self.levels = nn.ModuleList(self._levels)
         self.outputs = {task: {"mixed": blueprint.width} for task in self.tasks}
 
@@ -36,11 +36,11 @@ class Mmoe(Structure):
         inputs, selector = {name: features for name, _ in top.shared.items()}, features
         for level in lower:
             outputs = [expert(inputs[name]) for name, expert in level.shared.items()]
-            inputs = {name: Features(each) for name, each in mix(level.by_reader, selector.for_linear, outputs).items()}
+            inputs = {name: Features(each) for name, each in mix(level.by_reader, selector.flat, outputs).items()}
             selector = Features(torch.stack([each.flat for each in inputs.values()]).mean(0))
         outputs = [expert(inputs[name]) for name, expert in top.shared.items()]
         mixed: dict[str, Tensor] = {}
         for alike in self.by_access():
             gates, task = {task: top.by_reader[task] for task in alike}, alike[0]
-            mixed |= mix(gates, self.read(task, selector).for_linear, [self.read(task, output) for output in outputs])
+            mixed |= mix(gates, self.read(task, selector).flat, [self.read(task, output) for output in outputs])
         return mixed

@@ -13,7 +13,7 @@ from funnelrank.models.inputs import Features
 from funnelrank.models.layers import Named
 
 
-class _Level(nn.Module):
+class _PleLevel(nn.Module):
     def __init__(self, blueprint: Blueprint, level: int) -> None:
         super().__init__()
 
@@ -34,7 +34,7 @@ class _Level(nn.Module):
 class Ple(Structure):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        self._levels = [_Level(blueprint, level) for level in range(blueprint.model.levels or 1)]
+        self._levels = [_PleLevel(blueprint, level) for level in range(blueprint.model.levels or 1)]
         self.levels = nn.ModuleList(self._levels)
         self.outputs = {task: {"mixed": blueprint.width} for task in self.tasks}
 
@@ -45,11 +45,11 @@ class Ple(Structure):
                 owner: [expert(inputs[owner]) for _, expert in group.items()] for owner, group in level.groups.items()
             }
             mixed = {
-                task: gate(inputs[task].for_linear, outputs[task] + [self.read(task, each) for each in outputs[SHARED]])
+                task: gate(inputs[task].flat, outputs[task] + [self.read(task, each) for each in outputs[SHARED]])
                 for task, gate in level.gates.items()
             }
             if level.shared_gate is not None:
                 every = [each for owner in level.mixed_owners for each in outputs[owner]]
-                mixed[SHARED] = level.shared_gate(inputs[SHARED].for_linear, every)
+                mixed[SHARED] = level.shared_gate(inputs[SHARED].flat, every)
             inputs = {owner: Features(each) for owner, each in mixed.items()}
         return {task: inputs[task].flat for task in self.tasks}

@@ -34,14 +34,14 @@ class _Route(Weighing):
         if self.training:  # one draw for the whole batch, from a generator that every worker seeds alike
             logits = (logits + torch.rand_like(logits).logit(eps=1e-6)) / _TEMPERATURE
         opened = (logits.sigmoid() * (_HIGH - _LOW) + _LOW).clamp(0, 1)
-        self.last = opened.detach().expand(len(outputs[0]), -1)
+        self.tap(opened.expand(outputs[0].shape[0], -1))
         return self.transform(torch.cat([z * output for z, output in zip(opened, outputs, strict=True)], 1))
 
     def expected_open(self) -> Tensor:
         return (self.log_alpha - _TEMPERATURE * math.log(-_LOW / _HIGH)).sigmoid().sum()
 
 
-class _Level(nn.Module):
+class _SnrLevel(nn.Module):
     def __init__(self, blueprint: Blueprint, level: int) -> None:
         super().__init__()
         names = expert_names(blueprint, SHARED)
@@ -56,7 +56,7 @@ class Snr(Structure):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         self._l0 = blueprint.model.l0 or 0.0
-        self._levels = [_Level(blueprint, level) for level in range(blueprint.model.levels or 1)]
+        self._levels = [_SnrLevel(blueprint, level) for level in range(blueprint.model.levels or 1)]
         self.levels = nn.ModuleList(self._levels)
         self.outputs = {task: {"routed": blueprint.width} for task in self.tasks}
 

@@ -1,10 +1,10 @@
 """What one worker's batches hold: lookups, missing and unknown values, and labels. All of it is on the host."""
 
 from collections import defaultdict
-from itertools import accumulate
 
 import numpy as np
 
+from funnelrank.embeddings.packing import Packed
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import UNKNOWN, Vocabulary
@@ -14,26 +14,22 @@ from funnelrank.trainer.telemetry.page import Value
 _STEPS_BETWEEN_SAMPLES = 10
 
 
-class Census:
+class BatchCounts:
     def __init__(self, encoding: Encoding, tasks: list[str]) -> None:
         self._tasks, self._steps = tasks, 0
         self._tables = {each.name: each.table for each in encoding.looked_up}
         self._with_vocabulary = {
             name for name, table in self._tables.items() if isinstance(encoding.tables[table], Vocabulary)
         }
-        self._vectors = {
-            name: slice(stop - width, stop)
-            for (name, width), stop in zip(encoding.valued.items(), accumulate(encoding.valued.values()), strict=True)
-            if name not in self._tables
-        }
+        self._vectors = {name: each for name, each in encoding.value_columns.items() if name not in self._tables}
         self._sums: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
         self.lookups = dict.fromkeys(encoding.tables, 0)
 
-    def add(self, batch: Batch) -> None:
-        for name, table in self._tables.items():
-            self.lookups[table] += len(batch.bags[name].ids)
+    def add(self, packed: Packed) -> None:
+        for name, count in packed.counts.items():
+            self.lookups[self._tables[name]] += count
         if self._steps % _STEPS_BETWEEN_SAMPLES == 0:
-            self._sample(batch)
+            self._sample(packed.batch)
         self._steps += 1
 
     def take_shares(self) -> dict[str, Value]:
@@ -45,14 +41,14 @@ class Census:
         return dict(shares)
 
     def _sample(self, batch: Batch) -> None:
-        rows = batch.rows
+        rows = len(batch)
         for name, bags in batch.bags.items():
             self._count("feature_missing_ratio", name, rows - np.count_nonzero(bags.lengths), rows)
             if name in self._with_vocabulary:
                 self._count("feature_unknown_ratio", name, np.count_nonzero(bags.ids == UNKNOWN), len(bags.ids))
         for name, columns in self._vectors.items():
             self._count("feature_missing_ratio", name, rows - np.count_nonzero(batch.values[:, columns].any(1)), rows)
-        # Weighted, so that negative sampling does not change them. Padding weighs nothing.
+        # Weighted, so that negative sampling does not change them.
         counts, whole = ~np.isnan(batch.own), batch.weight.sum()
         weights, labels = batch.weight @ counts, batch.weight @ np.where(counts, batch.own, 0)
         for task, weight, label in zip(self._tasks, weights, labels, strict=True):

@@ -1,20 +1,21 @@
 """How the gates are used, and how the tasks' gradients conflict."""
 
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from funnelrank.models.gates import Weighing
 from funnelrank.workers.team import Team
 
 
-def gate_use(model: nn.Module, rows: int, team: Team) -> dict[str, Any]:
+def gate_use(gates: Sequence[Weighing], last: Sequence[Tensor], rows: int, team: Team) -> dict[str, Any]:
     """Each gate's mean weights and mean entropy on the last global batch. `rows` leaves the padding out."""
     use = {}
-    for gate in (module for module in model.modules() if isinstance(module, Weighing)):
-        weights = gate.last[:rows].float()
+    for gate, padded in zip(gates, last, strict=True):
+        weights = padded[:rows].float()
         entropy = torch.special.entr(weights / weights.sum(1, keepdim=True).clamp(min=1e-30)).sum()
         sums = team.sum(torch.cat([weights.sum(0), entropy[None], weights.new_tensor([rows])]))
         if (means := sums[:-1] / sums[-1]).isfinite().all():
@@ -25,11 +26,11 @@ def gate_use(model: nn.Module, rows: int, team: Team) -> dict[str, Any]:
     return use
 
 
-def gram_matrix(losses: Tensor, seam: list[Tensor], team: Team) -> Tensor:
+def gram_matrix(losses: Tensor, vectors: list[Tensor]) -> Tensor:
     """Dot products of the tasks' gradients at the tables' output. Workers hold different rows, so theirs add up."""
-    by_task = (torch.autograd.grad(loss, seam, retain_graph=True, materialize_grads=True) for loss in losses)
+    by_task = (torch.autograd.grad(loss, vectors, retain_graph=True, materialize_grads=True) for loss in losses)
     gradients = torch.stack([torch.cat([each.flatten() for each in task]) for task in by_task])
-    return team.sum(gradients @ gradients.T)
+    return gradients @ gradients.T
 
 
 def cosines(gram: Tensor, tasks: list[str]) -> list[dict[str, Any]]:

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from funnelrank.embeddings.packing import Packed
 from funnelrank.errors import Error
-from funnelrank.features.batch import Batch
 from funnelrank.runs.checkpoints import Progress, Saved
 from funnelrank.runs.folder import Setup
-from funnelrank.trainer.telemetry.batch_counts import Census
+from funnelrank.trainer.telemetry.batch_counts import BatchCounts
 from funnelrank.trainer.telemetry.events import Events
 from funnelrank.trainer.telemetry.page import Page, Value
 from funnelrank.workers.team import Team
 
 
 @contextmanager
-def monitoring(setup: Setup, team: Team) -> Iterator["Monitor"]:
+def monitoring(setup: Setup, team: Team) -> Iterator["Telemetry"]:
     settings, page, events = setup.job.monitor, Page(str(setup.run.root), team.rank, team.device), None
     with ExitStack() as stack:
         if settings.port:
@@ -28,17 +28,17 @@ def monitoring(setup: Setup, team: Team) -> Iterator["Monitor"]:
             events = team.alone(lambda: Events(setup.run.root / "tensorboard") if team.is_leader else None)
         if events:
             stack.callback(events.close)
-        yield Monitor(setup, team, page, events)
+        yield Telemetry(setup, team, page, events)
 
 
-class Monitor:
+class Telemetry:
     """Every worker makes the same calls. What is true of the whole run is on the first one's page alone."""
 
     def __init__(self, setup: Setup, team: Team, page: Page, events: Events | None) -> None:
         self._run, self._settings, self._tasks = setup.run, setup.job.monitor, list(setup.job.tasks)
         self._team, self._page, self._events = team, page, events
-        self._census = Census(setup.encoding, self._tasks)
-        page.values["lookups_total"] = self._census.lookups
+        self._counts = BatchCounts(setup.encoding, self._tasks)
+        page.values["lookups_total"] = self._counts.lookups
         # Set before the tables are made or loaded, so that a start which hangs counts as a stall.
         self._show(last_step_timestamp_seconds=time.time(), end_timestamp_seconds=0, checkpoint_failures_total=0)
 
@@ -53,10 +53,10 @@ class Monitor:
             self._show(planned_steps=planned_steps, steps_total=progress.step, rows_total=progress.rows)
             self._show_totals(totals)
 
-    def stepped(self, progress: Progress, epoch: int, batch: Batch) -> None:
+    def stepped(self, progress: Progress, epoch: int, batch: Packed, seconds: Mapping[str, float]) -> None:
         if self._settings.port:
-            self._page.observe(self._team.clock.seconds)
-            self._census.add(batch)
+            self._page.observe(seconds)
+            self._counts.add(batch)
             self._show(
                 steps_total=progress.step,
                 rows_total=progress.rows,
@@ -65,7 +65,7 @@ class Monitor:
             )
 
     def logged(self, step: int, line: Mapping[str, Any]) -> None:
-        self._page.values.update(self._census.take_shares())
+        self._page.values.update(self._counts.take_shares())
         self._show(task_loss=line["loss"], task_weight=line["weight"], gradient_norm=line["gradient_norm"])
         self._show(gate_entropy={gate: use["entropy"] for gate, use in line["gates"].items()})
         self._show_totals(line)

@@ -23,8 +23,8 @@ class Tally:
             key: torch.zeros((), dtype=torch.int64, device=device) for key in ("dropped", "in_a_row", "longest")
         }
 
-    def add(self, losses: Tensor, coefficients: Tensor, active: Tensor, norm: Tensor, dropped: Tensor) -> None:
-        counted = (active > 0) & ~dropped
+    def add(self, losses: Tensor, coefficients: Tensor, has_rows: Tensor, norm: Tensor, dropped: Tensor) -> None:
+        counted = has_rows & ~dropped
         self.by_task["loss"] += losses.where(counted, 0)
         self.by_task["coefficient"] += coefficients.where(counted, 0)
         self.by_task["steps"] += counted
@@ -36,15 +36,12 @@ class Tally:
         self.overall["longest"].clamp_(min=self.overall["in_a_row"])
 
     def add_orphans(self, counts: np.ndarray) -> None:
-        self.by_task["orphans"] += torch.from_numpy(counts).long()
+        self.by_task["orphans"].numpy()[:] += counts.astype(np.int64)
 
     def totals(self) -> dict[str, Any]:
         """Since the run began."""
         orphans = dict(zip(self._tasks, self.by_task["orphans"].tolist(), strict=True))
-        return {
-            "dropped_steps": int(self.overall["dropped"]),
-            "orphans": {name: n for name, n in orphans.items() if n},
-        }
+        return {"dropped_steps": int(self.overall["dropped"]), "orphans": {name: n for name, n in orphans.items() if n}}
 
     def take_means(self) -> dict[str, Any]:
         """Since the last call. A task that had no rows has null."""

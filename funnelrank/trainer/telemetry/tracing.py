@@ -19,12 +19,14 @@ class Tracer:
     def before(self, step: int) -> None:
         if self._first <= step <= self._last and not self._profile:
             self._profile = profile(activities=supported_activities(), record_shapes=True)
-            self._profile.start()
+            with self._team.clock.paused():
+                self._profile.start()
 
     def after(self, step: int, is_last: bool) -> None:
         if (taken := self._profile) and (step == self._last or is_last):
-            self.close()
-            self._team.alone(lambda: self._write(taken))
+            with self._team.clock.paused():
+                self.close()
+                self._team.alone(lambda: self._write(taken))
             if self._team.is_leader:
                 log.info("Wrote the trace %s. Perfetto opens it.", self._file)
 

@@ -9,10 +9,13 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.models import products
-from funnelrank.trainer import learner
+from funnelrank.trainer import onednn, runner
+from funnelrank.trainer.step import Stepper
+from funnelrank.trainer.telemetry.display import Display
+from tests import plugins
 from tests.logs import columns, funnel, small_job, write
 from tests.teams import largest_difference, stored_tensors
+from tests.trainer.family import family_job, family_log
 
 
 @pytest.fixture
@@ -52,7 +55,7 @@ def test_a_long_run_compiles_by_itself_agrees_with_an_eager_one_and_resumes_bit_
     job["model"]["dropout"] = 0.2  # both must draw the same noise
     eager = predictions(job, tmp_path / "eager")
     assert "Compiling" not in caplog.text
-    monkeypatch.setattr(learner, "_ARITHMETIC_THAT_REPAYS", 1e6)
+    monkeypatch.setattr(runner, "_ARITHMETIC_THAT_REPAYS", 1e6)
     compiled = predictions(job, tmp_path / "compiled")
     assert "Compiling" in caplog.text and "without compiling" not in caplog.text
     assert 0 < largest_difference(compiled, eager) < 1e-4
@@ -60,38 +63,62 @@ def test_a_long_run_compiles_by_itself_agrees_with_an_eager_one_and_resumes_bit_
     assert largest_difference(predictions(job, tmp_path / "run"), compiled) == 0
 
 
-def test_a_run_whose_products_go_to_onednn_agrees_with_a_plain_one_resumes_and_does_not_compile(
-    job, tmp_path, monkeypatch, caplog
-):
-    caplog.set_level(logging.INFO, "funnelrank")
+def test_a_run_whose_products_go_to_onednn_agrees_with_a_plain_one_and_resumes(job, tmp_path, monkeypatch):
     job["train"] |= {"batch_size": 512, "epochs": 6}
     job["model"]["expert_layers"] = [32, 32]
-    monkeypatch.setattr(products, "_MKL_IS_SLOW", False)
+    monkeypatch.setattr(onednn, "MKL_IS_SLOW", False)
     plain = predictions(job, tmp_path / "plain")
-    monkeypatch.setattr(products, "_MKL_IS_SLOW", True)
-    monkeypatch.setattr(learner, "_ARITHMETIC_THAT_REPAYS", 1e6)
+    monkeypatch.setattr(onednn, "MKL_IS_SLOW", True)
     convolved = predictions(job, tmp_path / "convolved")
-    assert "Compiling" not in caplog.text
     assert 0 < largest_difference(convolved, plain) < 1e-4
     funnelrank.train(job, ["train.epochs=1"])
     assert largest_difference(predictions(job, tmp_path / "run"), convolved) == 0
 
 
 @pytest.mark.parametrize(
-    "setting", ["train.precision=bf16", "data.negative_sampling={task: click, rate: 0.5}", "model.expert_layers=[16]"]
+    ("tower", "reason"),
+    [
+        ("Branching", "depends on its tensors' values"),
+        ("Counting", "changes Python's state"),
+        ("Rebinding", "changes Python's state"),
+    ],
 )
-def test_a_long_run_that_onednn_cannot_help_still_compiles(job, monkeypatch, setting):
-    compiled = []
-    monkeypatch.setattr(products, "_MKL_IS_SLOW", True)
-    monkeypatch.setattr(learner, "_ARITHMETIC_THAT_REPAYS", 1)
-    monkeypatch.setattr(learner.Learner, "_compile", lambda self: compiled.append(self))
-    job["model"]["expert_layers"] = [32, 32]
-    funnelrank.train(job, ["train.batch_size=512", setting])
-    assert len(compiled) == 1
+def test_a_module_that_cannot_be_traced_runs_eagerly_and_says_so_once(job, tmp_path, caplog, tower, reason):
+    job["model"] = {"sharing": "embedding", "tower": f"tests.plugins:{tower}"}
+    asked, eager = (predictions(job, tmp_path / each, f"train.compile={each}") for each in ("true", "false"))
+    assert largest_difference(asked, eager) == 0
+    assert caplog.text.count(f"{tower} {reason}") == 1
+
+
+def test_a_compiled_step_that_comes_to_differ_from_an_eager_one_is_given_up(job, tmp_path, monkeypatch, caplog):
+    job["features"], job["model"] = {"user": "id"}, {"sharing": "embedding", "tower": "tests.plugins:Secretive"}
+    monkeypatch.setattr(plugins, "SCALE", [1.0])
+    monkeypatch.setattr(Display, "advance", lambda _, step: plugins.SCALE.__setitem__(0, 1.0 + (step >= 7)))
+    monkeypatch.setattr(runner, "_ARITHMETIC_THAT_REPAYS", 1)
+    found, plugins.SCALE[0] = predictions(job, tmp_path / "auto"), 1.0
+    assert caplog.text.count("a step differs from an eager one. The run goes on without compiling") == 1
+    assert largest_difference(found, predictions(job, tmp_path / "eager", "train.compile=false")) < 1e-5
+
+
+def test_sampled_batches_and_histories_of_many_lengths_come_in_few_shapes(job, tmp_path, monkeypatch):
+    rows = funnel(20_000).append_column(
+        "met", pa.array([[1] * (row % 9 + 30 * (row % 997 == 0)) for row in range(20_000)])
+    )
+    write(rows.sort_by("click"), tmp_path / "train" / "a.parquet")
+    job["features"] = {name: job["features"][name] for name in ("user", "met")}
+    job["data"] |= {"negative_sampling": {"task": "click", "rate": 0.2}, "shuffle_rows": 4000}
+    seen, step = [], Stepper.step
+    monkeypatch.setattr(
+        Stepper, "step", lambda self, number, batch, *rest: seen.append(batch) or step(self, number, batch, *rest)
+    )
+    funnelrank.train(job, ["train.epochs=1"])
+    assert len({len(each.batch) for each in seen}) > 20
+    assert {each.shape for each in seen} == {(rows, length) for rows in (176, 213) for length in (16, 32, 50)}
 
 
 @pytest.mark.slow
 def test_two_workers_that_compile_agree_with_one_that_does_not(job, tmp_path):
+    job["train"]["balance"] = "gradnorm"  # which sums over the workers twice
     job["model"] = {"sharing": "bottom", "expert_layers": [8], "tower_layers": []}
     job["features"] = {"user": job["features"]["user"]}
     compiled = predictions(job, tmp_path / "two", "launch.workers=2", "train.compile=true")
@@ -99,18 +126,10 @@ def test_two_workers_that_compile_agree_with_one_that_does_not(job, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_hand_written_gradient_of_gated_compiles(job, tmp_path):
-    job["model"] = {"sharing": "gated", "tower_layers": []}
-    job["features"] = {name: job["features"][name] for name in ("user", "price")}
-    compiled = predictions(job, tmp_path / "compiled", "train.compile=true")
-    assert largest_difference(compiled, predictions(job, tmp_path / "eager")) < 1e-4
-
-
-@pytest.mark.slow
-def test_every_kind_of_gate_compiles_with_dropout_on_stacked_levels(job, tmp_path):
-    job["model"] = {"sharing": "mmoe", "experts": 2, "levels": 3, "expert_layers": [8], "tower_layers": []}
-    job["model"] |= {"gate": ["attention", "sigmoid", "softmax"], "gate_dropout": 0.2}
-    job["features"] = {name: job["features"][name] for name in ("user", "price")}
+@pytest.mark.parametrize("name", ["gated", "snr", "noise", "pareto", "histories", "repeats", "plug-in"])
+def test_a_compiled_step_agrees_with_an_eager_one(tmp_path, name):
+    write(family_log(1300), tmp_path / "train" / "a.parquet")
+    job = family_job(tmp_path, name)
     compiled = predictions(job, tmp_path / "compiled", "train.compile=true")
     assert largest_difference(compiled, predictions(job, tmp_path / "eager")) < 1e-4
 
@@ -120,10 +139,10 @@ def test_a_failing_compiler_is_an_error_only_where_compiling_was_asked_for(job, 
         raise NotImplementedError("a pass of the compiler")
 
     job["features"], job["model"] = {"user": job["features"]["user"]}, {"sharing": "embedding", "tower_layers": []}
-    monkeypatch.setitem(learner._COMPILER_OPTIONS, "post_grad_custom_pre_pass", fail)
+    monkeypatch.setitem(runner._COMPILER_OPTIONS, "post_grad_custom_pre_pass", fail)
     with pytest.raises(UserError, match=r"train\.compile: compiling failed .*a pass of.* train\.compile=false"):
         funnelrank.train(job, ["train.compile=true"])
-    monkeypatch.setattr(learner, "_ARITHMETIC_THAT_REPAYS", 1)
+    monkeypatch.setattr(runner, "_ARITHMETIC_THAT_REPAYS", 1)
     assert funnelrank.train(job)["steps"] == 22
     assert "without compiling" in caplog.text
 
@@ -144,6 +163,6 @@ def test_bf16_gives_nearly_the_same_predictions(job, tmp_path, model):
 def test_profile_traces_just_the_steps_asked_for(job, tmp_path):
     summary = funnelrank.train(job, ["train.profile=[3, 5]"])
     events = json.loads((tmp_path / "run" / "traces" / "worker-0.json").read_text())["traceEvents"]
-    assert sum(each["name"].startswith("Optimizer.step#AdamW") for each in events) == 3
+    assert sum(each["name"] == "aten::addcmul_" for each in events) == 3
     assert list(summary["phase_seconds"]) == ["data", "lookup", "dense", "exchange"]
     assert sum(summary["phase_seconds"].values()) == pytest.approx(summary["seconds"])

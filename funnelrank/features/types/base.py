@@ -1,0 +1,149 @@
+"""What a type of feature is: a class that fits, encodes, grows and describes itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from funnelrank.errors import UserError
+from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.keymaps import Stored, Table
+from funnelrank.job.features import Feature
+from funnelrank.job.schema import Job
+from funnelrank.parquet.columns import KeyKind, as_keys, as_lists, is_list, list_array
+from funnelrank.parquet.manifest import Manifest
+
+TYPES: dict[str, type["FeatureType"]] = {}
+"""By the `type` that a job names."""
+
+
+@dataclass(frozen=True)
+class FeatureColumn:
+    """A column that a feature reads, before it is fitted."""
+
+    name: str
+    source: str
+    feature: Feature
+
+    @property
+    def table(self) -> str:
+        return self.feature.table or self.name
+
+    @property
+    def type(self) -> type["FeatureType"]:
+        return TYPES[self.feature.type]
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """The fields that every type has."""
+        return {"name": self.name, "source": self.source, "optional": bool(self.feature.optional)}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What features are fitted to."""
+
+    job: Job
+    manifest: Manifest
+    values: Mapping[str, pa.ChunkedArray]
+    """By column, what `FeatureType.sample` gave. Keys come flattened."""
+    tables: Mapping[str, Table]
+    features: Sequence["FeatureType"] = ()
+    rows: Batch | None = None
+    """With `features`, for a derived type: the other features, and a labelled sample that they have encoded."""
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray | Bags | None  # an array is [rows], with MISSING where a row has none
+    values: np.ndarray | None = None  # [width, rows]
+
+
+class FeatureType(Stored):
+    job_types: ClassVar[tuple[str, ...]] = ()
+    is_keyed: ClassVar[bool] = False
+    """Its table is hashed or has a vocabulary, and may be shared. Any other table is the feature's own."""
+    is_derived: ClassVar[bool] = False
+    """It reads other features in place of a column, and is fitted after them, to labels."""
+    learnt: ClassVar[tuple[str, ...]] = ()
+    """The fitted fields that give its rows and values their meaning. A warm start keeps them."""
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """The keys of the job that a warm start therefore cannot change."""
+
+    name: str
+    source: str
+    """The feature's key in the job. Several share one where the job says `columns`."""
+    served: int | float | str | None = None
+    """A bias feature's value when serving."""
+    optional: bool = False
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        TYPES.update(dict.fromkeys(cls.job_types, cls))
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that it reads."""
+        return [self.name]
+
+    @property
+    def width(self) -> int:
+        """How many plain numbers it gives the model."""
+        return 0
+
+    @classmethod
+    def sample(cls, name: str, column: pa.Array, keys: KeyKind) -> pa.Array:
+        """What `fit` needs of some rows, in one Arrow type however they were stored. By default, their keys."""
+        if is_list(column.type):
+            lists = as_lists(name, column)
+            return list_array(lists.lengths, as_keys(name, lists.items, keys))
+        return list_array(np.ones(len(column), np.int64), as_keys(name, column, keys))
+
+    @classmethod
+    def fit(cls, column: FeatureColumn, evidence: Evidence) -> Self:
+        raise NotImplementedError
+
+    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+        """`others` is for a derived type."""
+        raise NotImplementedError
+
+    def grown_from(self, old: Self) -> Self:
+        """For a warm start, where this was fitted to the new data."""
+        return self.model_copy(update={key: getattr(old, key) for key in self.learnt})
+
+
+class LookedUp(FeatureType):
+    """A feature that has embeddings."""
+
+    table: str
+
+    @property
+    def lookup(self) -> Literal["single", "mean", "items"]:
+        """A row has one id at most; or a list whose mean the model gets; or a list that it gets item by item."""
+        return "single"
+
+    @property
+    def table_rows(self) -> int:
+        """Of its own table, unless it `is_keyed`."""
+        raise NotImplementedError
+
+    def grown_from(self, old: Self) -> Self:
+        require_same(f'feature "{self.name}"', "table", old.table, self.table)
+        return super().grown_from(old)
+
+
+def value_columns(features: Sequence[FeatureType]) -> dict[str, slice]:
+    """Where the plain numbers of each feature that has any are, among a batch's `values`."""
+    stops = accumulate(each.width for each in features)
+    return {each.name: slice(stop - each.width, stop) for each, stop in zip(features, stops, strict=True) if each.width}
+
+
+def require_same(about: str, key: str, old: Any, new: Any) -> None:
+    if old != new:
+        raise UserError(
+            f"run.warm_start: {about} had {key} {old}, and now has {new}. What it has learnt would not keep its "
+            "meaning. Undo the change; or leave the feature out of one run, and add it to the next; or train "
+            "without run.warm_start."
+        )

@@ -1,0 +1,104 @@
+"""`number`: a bin, which has an embedding, and a value that is near linear about the centre and tames outliers."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+import pyarrow as pa
+
+from funnelrank.errors import UserError
+from funnelrank.features.keymaps import MISSING, Table
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, LookedUp
+from funnelrank.parquet.columns import KeyKind, as_numbers, in_one_unit
+
+_LARGEST_VALUE = 10.0
+_MOST_COMPARED_EDGES = 128
+
+
+class Number(LookedUp):
+    job_types = ("number",)
+    learnt = ("edges", "centre", "scale", "is_time")
+    fixed = ("bins",)
+
+    kind: Literal["number"] = "number"
+    edges: list[float]
+    centre: float
+    scale: float
+    is_time: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    @property
+    def table_rows(self) -> int:
+        return len(self.edges) + 1
+
+    @classmethod
+    def sample(cls, name: str, column: pa.Array, keys: KeyKind) -> pa.Array:
+        return pa.array(as_numbers(name, column))
+
+    @classmethod
+    def fit(cls, column: FeatureColumn, evidence: Evidence) -> Self:
+        feature, numbers = column.feature, evidence.values[column.name].to_numpy()
+        numbers = numbers[np.isfinite(numbers)]
+        centre, scale = _fit_scale(numbers)
+        if isinstance(feature.serve_as, str):
+            raise UserError(f"features.{column.source}.serve_as: must be a number, as the feature is.")
+        served = float(centre if feature.serve_as is None else feature.serve_as) if feature.role else None
+        edges, is_time = fit_edges(numbers, feature.bins or 0), evidence.manifest.holds_times(column.name)
+        return cls(
+            **column.names, table=column.table, edges=edges, centre=centre, scale=scale, served=served, is_time=is_time
+        )
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        return np.array(self.edges)
+
+    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+        numbers = in_one_unit(self.name, rows[self.name], self.is_time)
+        with np.errstate(over="ignore"):
+            values = _asinh((numbers - self.centre) / self.scale).astype(np.float32)
+        bins, values = _bins(numbers, self._edges), values.clip(-_LARGEST_VALUE, _LARGEST_VALUE)
+        missing = np.flatnonzero(np.isnan(numbers))
+        bins[missing], values[missing] = MISSING, 0.0
+        return Encoded(bins, values[None])
+
+
+def _asinh(numbers: np.ndarray) -> np.ndarray:
+    """Twice as fast as NumPy's without AVX-512. Near zero the logarithm would lose bits that a float32 keeps."""
+    sizes = np.abs(numbers)
+    values, small = np.copysign(np.log(sizes + np.sqrt(sizes * sizes + 1)), numbers), np.flatnonzero(sizes < 0.01)
+    values[small] = np.arcsinh(numbers[small])
+    return np.asarray(values)
+
+
+def _bins(numbers: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """How many edges each number has reached. Counting them beats a search, whose branches cannot be predicted."""
+    if len(edges) > _MOST_COMPARED_EDGES:
+        return edges.searchsorted(numbers, "right").astype(np.int32)
+    return np.asarray((numbers >= edges[:, None]).view(np.uint8).sum(0, dtype=np.uint8), np.int32)
+
+
+def fit_edges(numbers: np.ndarray, bins: int) -> list[float]:
+    """Quantile edges, midway between values. A very common value takes one bin, not most of them."""
+    values, counts = np.unique(numbers, return_counts=True)
+    cuts = np.arange(len(values) - 1)
+    if len(values) > bins:
+        largest = np.sort(counts)[::-1]
+        rest = counts.sum() - np.concatenate([[0], np.cumsum(largest[: bins - 1])])
+        fair = rest / (bins - np.arange(bins))  # a bin's share, once the k commonest have a bin each
+        weights = np.minimum(counts, fair[np.argmax(largest[:bins] <= fair)])
+        middles = (np.cumsum(weights) - weights / 2) / weights.sum()
+        cuts = np.flatnonzero(np.diff((middles * bins).astype(int)))
+    return [float(edge) for edge in values[cuts] / 2 + values[cuts + 1] / 2]
+
+
+def _fit_scale(numbers: np.ndarray) -> tuple[float, float]:
+    """The median, and the typical distance from it of the values that differ from it."""
+    if not len(numbers):
+        return 0.0, 1.0
+    centre = float(np.quantile(numbers, 0.5, method="lower"))
+    distances = np.abs(numbers[numbers != centre] - centre)
+    return centre, float(np.quantile(distances, 0.75, method="lower")) if len(distances) else 1.0

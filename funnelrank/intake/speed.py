@@ -1,0 +1,32 @@
+"""How fast one worker can be fed, with no model to wait for."""
+
+import os
+import time
+from functools import partial
+from typing import Any
+
+from funnelrank.features.encoding import Encoder
+from funnelrank.features.fit import fit_encoding
+from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.stream.pool import default_threads, streaming
+from funnelrank.stream.rows import training_rows
+from funnelrank.stream.schedule import Schedule, choose_order
+
+_MOST_SECONDS = 10
+
+
+def stream_speed(job: Job, manifest: Manifest) -> dict[str, Any]:
+    """Streams an epoch, or as much of it as the time allows. Rows count as `train` counts them: after sampling."""
+    encoder = Encoder(encoding := fit_encoding(job, manifest), job.graph, job.data.weight)
+    schedule = Schedule(manifest, choose_order(job, manifest, encoding))
+    cores = job.launch.cpus_per_worker or len(os.sched_getaffinity(0)) // job.launch.workers[1]
+    threads, rows, began = job.data.threads or default_threads(cores), 0, time.perf_counter()
+    steps = range(schedule.steps_per_epoch)
+    stream = partial(training_rows, encoder.reader(manifest), schedule, steps, 0, 1, job.thinning)
+    with streaming(stream, threads, encoder.join) as batches:
+        for batch in batches:
+            rows += len(batch)
+            if (seconds := time.perf_counter() - began) > _MOST_SECONDS:
+                break
+    return {"rows_per_second": rows / seconds, "rows": rows, "seconds": seconds, "threads": threads}

@@ -1,0 +1,35 @@
+"""Gives wide layers' products to oneDNN on an AMD processor with AVX-512.
+
+PyTorch gives products to MKL, which leaves half of that processor's width unused, and convolutions to oneDNN, which
+uses all of it. A product is a convolution with a kernel of one pixel, where each row is a pixel.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+MKL_IS_SLOW = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+)
+# With fewer images and one thread, PyTorch keeps a kernel of one pixel from oneDNN.
+_IMAGES = 16
+_FEWEST_ROWS, _NARROWEST = 512, 32
+
+
+class OneDnnProducts(TorchFunctionMode):
+    """For float32 on a CPU."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_product if function is functional.linear and not kwargs else function)(*args, **kwargs or {})
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = len(inputs) if inputs.dim() == weight.dim() == 2 else 0
+    if rows < _FEWEST_ROWS or rows % _IMAGES or min(weight.shape) < _NARROWEST:
+        return functional.linear(inputs, weight, bias)
+    images = inputs.contiguous().view(_IMAGES, -1, 1, inputs.shape[1]).permute(0, 3, 1, 2)  # channels last: no copy
+    return functional.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)

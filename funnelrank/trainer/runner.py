@@ -1,0 +1,168 @@
+"""Runs the dense step in the fastest way that works: compiled, captured, both, or as it is written.
+
+Each shape of batch is compiled and captured when it first comes. Then the first few steps of that shape, and ever
+rarer later ones, are rehearsed in each way from the same state. A way that fails or differs is given up.
+"""
+
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from funnelrank.embeddings.lookup import Lookup
+from funnelrank.embeddings.packing import Shape
+from funnelrank.errors import Error, UserError
+from funnelrank.inference.network import Network
+from funnelrank.trainer.capture import Captured
+from funnelrank.trainer.dense_step import DenseStep
+from funnelrank.trainer.reduction import reducing_by
+
+log = logging.getLogger(__name__)
+Function = Callable[..., list[Tensor]]
+# Compiling takes about a minute and saves a tenth of a step or more. On a CPU, a step's cost is its arithmetic:
+# parameters times rows.
+_ARITHMETIC_THAT_REPAYS = 1e13
+_GPU_STEPS_THAT_REPAY = 50_000
+_COMPILER_OPTIONS: dict[str, Any] = {"fallback_random": True}  # or it draws other noise than an eager step does
+_FIRST_CHECKS = 3
+# A share of what the step changes. The compiler rounds in other places, which shows at a lower precision.
+_TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.25
+_DOING = {"compile": "compiling", "capture": "capturing"}
+
+
+class Runner:
+    """Every worker calls it with the same shapes, so all prepare, check and give up at the same steps."""
+
+    def __init__(self, step: DenseStep, network: Network, rows: int, steps: int) -> None:
+        """`rows` is the usual size of this worker's batch, and `steps` the length of the whole run."""
+        self._step, self._team, self._settings = step, network.team, network.job.train
+        is_on_gpu = network.team.device.type == "cuda"
+        wanted = {"compile": _should_compile(network, rows, steps), "capture": is_on_gpu and self._settings.capture}
+        self._ways = [way for way, is_wanted in wanted.items() if is_wanted]
+        self._functions: dict[Shape, dict[str, Function]] = {}
+        self._uses: Counter[Shape] = Counter()
+        if reason := next(filter(None, (each.why_dynamic() for each in network.ranker.plugins if self._ways)), None):
+            self._say(logging.WARNING, f"{reason}, so the step runs eagerly: it can be neither compiled nor captured.")
+            self._ways = []
+
+    def __call__(self, lookup: Lookup, seed: int) -> list[Tensor]:
+        tensors = [lookup.words, *(each.detach() for each in lookup.vectors.values())]
+        function = self._fastest(lookup, tensors, seed)
+        self._seed_noise(seed)
+        with reducing_by(self._team.sum):
+            return function(*tensors)
+
+    def gram(self, lookup: Lookup, seed: int) -> Tensor:
+        """For the log, before a step."""
+        with self._rehearsing(seed):
+            gram = self._step.gram(lookup)
+        return self._team.sum(gram)
+
+    def _fastest(self, lookup: Lookup, tensors: list[Tensor], seed: int) -> Function:
+        if lookup.shape not in self._functions:
+            bare = lookup._replace(words=torch.empty(0), vectors=dict.fromkeys(lookup.vectors, torch.empty(0)))
+            self._functions[lookup.shape] = {"eager": partial(_eagerly, self._step, bare)}
+        self._uses[lookup.shape] += 1
+        functions, uses = self._functions[lookup.shape], self._uses[lookup.shape]
+        function = functions["eager"]
+        for way in list(self._ways):
+            if way not in functions or uses <= _FIRST_CHECKS or uses.bit_count() == 1:
+                try:
+                    self._team.alone(partial(self._prove, way, functions, function, tensors, seed))
+                except Error as error:
+                    self._give_up(way, error)
+                    continue
+            function = functions[way]
+        return function
+
+    def _prove(
+        self, way: str, functions: dict[str, Function], slower: Function, tensors: list[Tensor], seed: int
+    ) -> None:
+        if way not in functions:
+            try:
+                with self._team.clock.paused(), self._rehearsing(seed):  # it counts as start-up
+                    functions[way] = (self._compiled if way == "compile" else self._captured)(slower, tensors)
+            except Exception as error:  # it may be the compiler's, CUDA's, or from a user's own module
+                cause = str(error).strip().partition("\n")[0]
+                raise UserError(f"train.{way}: {_DOING[way]} failed ({cause}).") from error
+        expected, found = (self._effects(each, tensors, seed, way == "capture") for each in (slower, functions[way]))
+        tolerance = _TOLERANCE if way == "capture" or self._settings.precision == "float32" else _ROUNDED_TOLERANCE
+        pairs = zip(expected, found, strict=True)
+        if not torch.stack([(one - other).norm() <= tolerance * one.norm() + 1e-9 for one, other in pairs]).all():
+            raise Error(f"train.{way}: after {_DOING[way]}, a step differs from an eager one.")
+
+    def _compiled(self, function: Function, tensors: list[Tensor]) -> Function:
+        """Traced first, since `torch.compile` alone would stop at the backward pass."""
+        self._say(logging.INFO, "Compiling the step. The first time, this can take minutes.")
+        traced = make_fx(lambda *each: function(*each))(*tensors)
+        # With no graph to replay, calling the kernels from C++ saves a third of a small step.
+        options = _COMPILER_OPTIONS | {"cpp_wrapper": self._team.device.type == "cpu"}
+        compiled = torch.compile(traced.forward, fullgraph=True, dynamic=False, options=options)
+        compiled(*tensors)
+        return compiled
+
+    def _captured(self, function: Function, tensors: list[Tensor]) -> Function:
+        """Only one shape's graphs run at a time, so all share their memory."""
+        others: list[Any] = [each["capture"] for each in self._functions.values() if "capture" in each]
+        return Captured(function, tensors, others[0].pool if others else None)
+
+    def _effects(self, function: Function, tensors: list[Tensor], seed: int, on_state_too: bool) -> list[Tensor]:
+        """A step's outputs, and how it moves the state. Adam would magnify a compiler's rounding there."""
+        with self._rehearsing(seed) as before:
+            effects = function(*tensors)
+            state = zip(self._step.tensors(), before, strict=True) if on_state_too else ()
+            moves = [now.float() - was.float() for now, was in state if now.is_cuda]
+            return [each.float().nan_to_num(0, 0, 0) for each in (*effects, *moves)]
+
+    @contextmanager
+    def _rehearsing(self, seed: int) -> Iterator[list[Tensor]]:
+        """Steps inside it leave no trace, and wait for no other worker."""
+        before = [each.clone() for each in self._step.tensors()]
+        self._seed_noise(seed)
+        try:
+            with reducing_by(lambda _: None):
+                yield before
+        finally:
+            for each, was in zip(self._step.tensors(), before, strict=True):
+                each.copy_(was)
+
+    def _give_up(self, way: str, error: Error) -> None:
+        if getattr(self._settings, way) != "auto" and isinstance(error, UserError):
+            raise UserError(f"{error} Set train.{way}=false.") from error
+        self._say(logging.WARNING, f"{error} The run goes on without {_DOING[way]}.")
+        self._ways.remove(way)
+        for functions in self._functions.values():  # a capture is of the compiled step
+            functions.pop("capture", None)
+
+    def _seed_noise(self, seed: int) -> None:
+        """Dropout and SNR's connections draw from here. A replay copies the generator's state into a tensor first."""
+        if self._team.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
+
+    def _say(self, level: int, message: str) -> None:
+        if self._team.is_leader:
+            log.log(level, "%s", message)
+
+
+def _eagerly(step: DenseStep, lookup: Lookup, words: Tensor, *vectors: Tensor) -> list[Tensor]:
+    return step(lookup._replace(words=words, vectors=dict(zip(lookup.vectors, vectors, strict=True))))
+
+
+def _should_compile(network: Network, rows: int, steps: int) -> bool:
+    """A function of the job and the machine alone, so that a resumed run computes as an unbroken one does."""
+    if (asked := network.job.train.compile) != "auto":
+        return asked
+    arithmetic = sum(each.numel() for each in network.ranker.parameters()) * rows * steps
+    is_on_gpu = network.team.device.type == "cuda"
+    repays = steps >= _GPU_STEPS_THAT_REPAY if is_on_gpu else arithmetic >= _ARITHMETIC_THAT_REPAYS
+    return all(network.team.each(lambda: repays and shutil.which(os.environ.get("CXX", "g++"))))
