@@ -66,3 +66,15 @@ class Synchronising(nn.Linear):
         if inputs.is_cuda:
             inputs.sum().item()
         return super().forward(inputs)
+
+
+class Tangled(nn.Module):
+    """One layer is registered twice, and one parameter is read through a list."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.layer, self.last = nn.Linear(inputs, inputs), nn.Parameter(torch.ones(inputs, outputs) / inputs)
+        self.twice, self.hidden = nn.Sequential(self.layer, nn.Tanh(), self.layer), [self.last]
+
+    def forward(self, inputs):
+        return self.twice(inputs) @ self.hidden[0]

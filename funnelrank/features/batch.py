@@ -55,7 +55,7 @@ class Bags:
         return Bags(np.concatenate(ids), np.concatenate(lengths), None if gaps[0] is None else np.concatenate(gaps))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """A batch is cut from every lane at every step. So what has one number in a row lies in two matrices, and the
     cost of a cut does not grow with the columns. Its arrays may be views: copy one before writing to it."""
@@ -103,9 +103,9 @@ class Batch:
         return {**singles, **self.lists}
 
     def slice(self, start: int, count: int) -> "Batch":
-        stop = min(start + count, len(self))
-        lists = {name: each.slice(start, stop) for name, each in self.lists.items()}
-        extras = {name: each[start:stop] for name, each in self.extras.items()}
+        stop = min(start + count, self.numbers.shape[1])
+        lists = self.lists and {name: each.slice(start, stop) for name, each in self.lists.items()}
+        extras = self.extras and {name: each[start:stop] for name, each in self.extras.items()}
         return Batch(self.singles, self.tasks, self.ids[:, start:stop], self.numbers[:, start:stop], lists, extras)
 
     def take(self, rows: np.ndarray) -> "Batch":

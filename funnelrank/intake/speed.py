@@ -10,7 +10,7 @@ from funnelrank.features.fit import fit_encoding
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.stream.pool import default_threads, streaming
-from funnelrank.stream.rows import training_rows
+from funnelrank.stream.rows import sampled, training_rows
 from funnelrank.stream.schedule import Schedule, choose_order
 
 _MOST_SECONDS = 10
@@ -24,7 +24,7 @@ def stream_speed(job: Job, manifest: Manifest) -> dict[str, Any]:
     threads, rows, began = job.data.threads or default_threads(cores), 0, time.perf_counter()
     steps = range(schedule.steps_per_epoch)
     stream = partial(training_rows, encoder.reader(manifest), schedule, steps, 0, 1, job.thinning)
-    with streaming(stream, threads, encoder.join) as batches:
+    with streaming(stream, threads, lambda runs: sampled(encoder.join(runs))) as batches:
         for batch in batches:
             rows += len(batch)
             if (seconds := time.perf_counter() - began) > _MOST_SECONDS:

@@ -44,7 +44,7 @@ class Pool(ThreadPoolExecutor):
 
 @contextmanager
 def streaming(steps: Callable[[Pool], Iterator[T]], threads: int, finish: Callable[[T], U]) -> Iterator[Iterator[U]]:
-    """What `finish` makes of each step's rows. The pool does all the work, until the block is left."""
+    """What `finish` makes of each step's rows. The caller's thread only cuts views; the pool does the rest."""
     pool = Pool(threads)
     try:
         yield map(Future.result, _early((pool.submit(finish, each) for each in steps(pool)), _BATCHES_AHEAD))

@@ -1,7 +1,6 @@
 """One worker's rows, step by step."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -16,7 +15,7 @@ from funnelrank.stream.pool import Pool
 from funnelrank.stream.schedule import Lane, Order, Schedule, Segment, share
 
 Chunk = TypeVar("Chunk", pa.RecordBatch, Batch)
-_SAMPLED = "sampled"
+_DROPPED = -1.0
 _FEWEST_ROWS_FOR_A_THREAD = 2**15
 Thinning = tuple[int, float]
 """For negative sampling: `Job.thinning`."""
@@ -51,7 +50,7 @@ def training_rows(
     thinning: Thinning | None,
     pool: Pool,
 ) -> Iterator[list[Batch]]:
-    """For each step, this worker's slice of the global batch, which may be empty.
+    """For each step, this worker's slice of the global batch, which may be empty, and has yet to be `sampled`.
 
     A lane holds the window that it is handing out, and the one that the pool is making. Threads that have no lane
     of their own help another with its chunks, within the rows of one more window.
@@ -78,7 +77,7 @@ def training_rows(
                 rows.take(before)
                 runs += rows.take(mine)
                 rows.take(after)
-            yield [_sampled(each) for each in runs] if thinning else runs
+            yield runs
 
 
 def _parts(lane: range, worker: range, filled: int) -> tuple[int, int, int]:
@@ -113,19 +112,17 @@ def _windows(
         window = Batch.join(
             rows.take(size), np.arange(size) if order.kind == "as_written" else random.permutation(size)
         )
-        yield (_with_negatives_drawn(window, thinning, random) if thinning else window).slice(done, size - done)
+        if thinning:  # a kept negative stands in for the dropped ones by its weight, so every task learns its true rate
+            task, rate = thinning
+            negative = window.joint[:, task] == 0
+            window.weight[negative] /= np.float32(rate)
+            window.weight[negative & (random.random(size) >= rate)] = _DROPPED
+        yield window.slice(done, size - done)
 
 
-def _with_negatives_drawn(window: Batch, thinning: Thinning, random: np.random.Generator) -> Batch:
-    """A kept negative stands in for the dropped ones by its weight, so every task learns its true rate."""
-    task, rate = thinning
-    negative = window.joint[:, task] == 0
-    window.weight[negative] /= np.float32(rate)
-    return replace(window, extras={_SAMPLED: pa.array(~negative | (random.random(len(window)) < rate))})
-
-
-def _sampled(run: Batch) -> Batch:
-    return replace(run, extras={}).take(np.flatnonzero(run.extras[_SAMPLED].to_numpy(zero_copy_only=False)))
+def sampled(batch: Batch) -> Batch:
+    """Without the rows that negative sampling has marked."""
+    return batch if (kept := batch.weight != _DROPPED).all() else batch.take(np.flatnonzero(kept))
 
 
 def scoring_rows(

@@ -14,12 +14,16 @@ from funnelrank.trainer.reduction import REDUCE, reducing_by
 class Captured:
     """Making one runs the function, so the caller must put its state back. Each call's outputs replace the last's."""
 
-    def __init__(self, function: Callable[..., list[Tensor]], example: Sequence[Tensor], pool: Any) -> None:
-        self._inputs, self.pool = [each.clone() for each in example], pool or torch.cuda.graph_pool_handle()
+    def __init__(
+        self, function: Callable[..., list[Tensor]], example: Sequence[Tensor], like: "Captured | None"
+    ) -> None:
+        """It shares its memory with `like`, which takes the same pool and the same stream."""
+        self._inputs = [each.clone() for each in example]
+        self._place: Any = like._place if like else (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._summed: list[Tensor] = []
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(self._place[1]):
             try:
                 function(*self._inputs)  # libraries make their handles and workspaces on first use
                 with warnings.catch_warnings(action="ignore"):
@@ -40,7 +44,7 @@ class Captured:
     def _begin(self) -> None:
         self._graphs.append(torch.cuda.CUDAGraph())
         # The default mode would fail when the stream's threads pin a buffer.
-        self._graphs[-1].capture_begin(self.pool, capture_error_mode="thread_local")
+        self._graphs[-1].capture_begin(self._place[0], capture_error_mode="thread_local")
 
     def _pause(self, summed: Tensor) -> None:
         self._graphs[-1].capture_end()

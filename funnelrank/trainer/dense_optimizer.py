@@ -22,16 +22,14 @@ _LONGEST_MEMORY = 0.2
 
 
 class DenseOptimizer:
-    """The ranker's own parameters become views of the average. Training calls it with `parameters()` in their place."""
+    """The ranker's own parameters are a working copy: of the weights in a step, and of their average between steps."""
 
     def __init__(self, job: Job, ranker: Ranker) -> None:
         self._settings, self._average_steps = job.train.optimizer, job.train.average_steps
         named = {name: each for name, each in ranker.named_parameters() if each.requires_grad}
-        self._shapes = {name: each.shape for name, each in named.items()}
+        self.parameters = named
         self._sizes = [size for each in named.values() for size in (each.numel(), -each.numel() % _BLOCK)]
         self._average = self.flattened(each.detach() for each in named.values()).view(-1, _BLOCK)
-        for name, view in self._views(self._average).items():
-            named[name].data = view
         self._weights = self._average.clone()
         self._moments = {key: torch.zeros_like(self._weights) for key in ("exp_avg", "exp_avg_sq")}
         # A parameter that a warm start adds counts its own steps.
@@ -45,8 +43,10 @@ class DenseOptimizer:
         )
         self.tensors = [self._weights, self._average, self._steps, *self._moments.values()]
 
-    def parameters(self) -> dict[str, Tensor]:
-        return {name: each.detach().requires_grad_() for name, each in self._views(self._weights).items()}
+    @torch.no_grad()
+    def fill_ranker(self, with_average: bool) -> None:
+        views = self._views(self._average if with_average else self._weights)
+        torch._foreach_copy_(list(self.parameters.values()), list(views.values()))
 
     def flattened(self, tensors: Iterable[Tensor], *more: Tensor) -> Tensor:
         """A tensor for each parameter, laid out as the weights are, and then `more`."""
@@ -71,18 +71,19 @@ class DenseOptimizer:
         self._weights.addcmul_(mean / square.sqrt().add_(epsilon), size, value=-1)
         self._average.lerp_(self._weights, kept / (_LONGEST_MEMORY * number).clamp(1, self._average_steps))
 
-    def start_from_average(self) -> None:
-        """A warm start begins from the model that was served."""
-        self._weights.copy_(self._average)
+    def take_from_ranker(self, weights_too: bool) -> None:
+        """After a load, which fills the ranker with the average. A warm start begins from that."""
+        for each in (self._average, self._weights)[: 1 + weights_too]:
+            each.copy_(self.flattened(each.detach() for each in self.parameters.values()).view_as(each))
 
     def state(self) -> list[Shard]:
         """With the weights that it moves. What a checkpoint calls the model is their average."""
         parts = {key: self._views(each) for key, each in (self._moments | {"weight": self._weights}).items()}
-        parts["step"] = dict(zip(self._shapes, self._steps, strict=True))
+        parts["step"] = dict(zip(self.parameters, self._steps, strict=True))
         return [
             whole(f"dense_optimizer/{name}/{key}", each) for key, views in parts.items() for name, each in views.items()
         ]
 
     def _views(self, blocks: Tensor) -> dict[str, Tensor]:
         parts = blocks.view(-1).split(self._sizes)[::2]
-        return {name: each.view(shape) for (name, shape), each in zip(self._shapes.items(), parts, strict=True)}
+        return {name: part.view_as(each) for (name, each), part in zip(self.parameters.items(), parts, strict=True)}

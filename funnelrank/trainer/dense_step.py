@@ -29,7 +29,6 @@ class _Forward(NamedTuple):
     losses: Tensor  # [tasks], this worker's part of each
     has_rows: Tensor  # [tasks], on any worker
     penalty: Tensor | None
-    parameters: list[Tensor]
     vectors: list[Tensor]
     gate_weights: list[Tensor]
 
@@ -78,7 +77,8 @@ class DenseStep:
         return gram_matrix(forward.losses, forward.vectors)
 
     def _forward(self, lookup: Lookup, repeats: Repeats | None) -> _Forward:
-        network, parameters = self._network, self.optimizer.parameters()
+        network = self._network
+        self.optimizer.fill_ranker(with_average=False)
         vectors = {key: each.detach().requires_grad_() for key, each in lookup.vectors.items()}
         inputs, batch = network.inputs(lookup._replace(vectors=vectors))
         tapped: dict[object, Tensor] = {}
@@ -93,10 +93,10 @@ class DenseStep:
                 stack.enter_context(onednn.OneDnnProducts())
             if repeats:
                 stack.enter_context(repeats.applied(batch.hints))
-            outputs = torch.func.functional_call(network.ranker, parameters, (inputs,))
+            outputs = network.ranker(inputs)
         losses = network.objective.losses(outputs, batch.labels, batch.totals)
         weights = [tapped[gate.tap].detach() for gate in self.gates]
-        return _Forward(losses, batch.totals > 0, outputs.penalty, [*parameters.values()], [*vectors.values()], weights)
+        return _Forward(losses, batch.totals > 0, outputs.penalty, [*vectors.values()], weights)
 
     def _weigh(self, forward: _Forward, active: Tensor) -> tuple[Tensor, State]:
         """Each task's coefficient, and the balancer's next state."""
@@ -113,8 +113,9 @@ class DenseStep:
         """The dense gradient, the vectors', the losses, and a sum of the vectors'. Only the second is local."""
         loss = (coefficients * forward.losses).sum()
         loss = loss if forward.penalty is None else loss + forward.penalty / self._workers
-        gradients = torch.autograd.grad(loss, [*forward.parameters, *forward.vectors], materialize_grads=True)
-        to_parameters, to_vectors = gradients[: len(forward.parameters)], gradients[len(forward.parameters) :]
+        parameters = self.optimizer.parameters.values()
+        gradients = torch.autograd.grad(loss, [*parameters, *forward.vectors], materialize_grads=True)
+        to_parameters, to_vectors = gradients[: len(parameters)], gradients[len(parameters) :]
         # The buffers of a user's own module travel along, so that every worker has the first one's.
         buffers = [each for each in self._buffers() if each.is_floating_point() and self._workers > 1]
         more = [forward.losses.detach(), torch.stack([each.sum() for each in to_vectors]).sum()[None]]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import isqrt
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from funnelrank.features.encoding import Encoder
 from funnelrank.inference.network import Network
 from funnelrank.runs.folder import Setup
 from funnelrank.stream.pool import streaming
-from funnelrank.stream.rows import training_rows
+from funnelrank.stream.rows import sampled, training_rows
 from funnelrank.stream.schedule import Schedule
 from funnelrank.workers.lockstep import Offer, lockstep
 
@@ -22,16 +21,7 @@ _SHORTEST_HISTORY = 16
 _DEVIATIONS = 4
 
 
-class Fed(NamedTuple):
-    packed: Packed
-    rows: int
-    """On all workers, as are the rest."""
-    orphans: np.ndarray  # [tasks]
-    stop: bool
-    save: bool
-
-
-class Feed:
+class Feeder:
     def __init__(self, setup: Setup, network: Network, hints: Hints | None) -> None:
         job, workers = setup.job, network.team.size
         self._setup, self._network, self._packer, self._hints = setup, network, network.tables.packer, hints
@@ -42,14 +32,17 @@ class Feed:
         self._usual_rows = -(-(usual + _DEVIATIONS * isqrt(usual)) // 16) * 16
 
     @contextmanager
-    def batches(self, schedule: Schedule, steps: range, should_save: Callable[[], bool]) -> Iterator[Iterator[Fed]]:
+    def batches(
+        self, schedule: Schedule, steps: range, is_due: Callable[[], bool]
+    ) -> Iterator[Iterator[Offer[Packed]]]:
+        """Their counts are of the rows, of each task's weight of rows, and of each task's orphans."""
         team, reader = self._network.team, self._encoder.reader(self._setup.train)
         rows = partial(training_rows, reader, schedule, steps, team.rank, team.size, self._setup.job.thinning)
         with streaming(rows, self._network.threads, self._offer) as offers:
-            yield map(self._settled, lockstep(team, offers, self._offer([]), should_save))
+            yield map(self._settled, lockstep(team, offers, self._offer([]), is_due))
 
     def _offer(self, runs: list[Batch]) -> Offer[Packed]:
-        batch = self._encoder.join(runs)
+        batch = sampled(self._encoder.join(runs))
         counts = np.concatenate([[len(batch)], self._network.objective.weights(batch), batch.orphan.sum(axis=0)])
         return Offer(self._packer.pack(batch, shape := self._shape(batch), self._hints), shape, counts)
 
@@ -60,12 +53,11 @@ class Feed:
         histories = (min(length, each.max_length) for each in self._packer.histories)
         return min(_doubled(self._usual_rows, rows), self._most_rows), *histories
 
-    def _settled(self, agreed: Offer[Packed]) -> Fed:
-        packed, (weights, orphans) = agreed.batch, agreed.counts[1:].reshape(2, -1)
-        if packed.shape != agreed.shape:
+    def _settled(self, agreed: Offer[Packed]) -> Offer[Packed]:
+        if (packed := agreed.batch).shape != agreed.shape:
             packed = self._packer.pack(packed.batch, agreed.shape, self._hints)
-        packed.set_totals(weights)
-        return Fed(packed, int(agreed.counts[0]), orphans, agreed.stop, agreed.save)
+        packed.set_totals(agreed.counts[1 : 1 + packed.batch.tasks])
+        return agreed._replace(batch=packed)
 
 
 def _doubled(size: int, needed: int) -> int:

@@ -18,7 +18,7 @@ from funnelrank.inference.validation import Validator
 from funnelrank.runs.checkpoints import Progress
 from funnelrank.runs.folder import Setup
 from funnelrank.stream.schedule import Schedule
-from funnelrank.trainer.feed import Fed, Feed
+from funnelrank.trainer.feed import Feeder
 from funnelrank.trainer.recorder import Recorder
 from funnelrank.trainer.step import Stepper, matmul_precision
 from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use
@@ -50,16 +50,16 @@ class _Loop:
         self._network = network = Network(job, setup.encoding, team)
         self._stepper = Stepper(network, self._last_step)
         dense = self._stepper.dense
-        self._feed = Feed(setup, network, dense.repeats.find if dense.repeats else None)
+        self._feed = Feeder(setup, network, dense.repeats.find if dense.repeats else None)
         self._tally, self._validator = dense.tally, Validator(network, setup.valid) if setup.valid else None
         if recorder.saved:
             dcp.load(self._stepper.state(), recorder.saved.folder, team)
-            dense.number.fill_(self._progress.step)
         elif setup.warm_start:
             take_over(setup.warm_start, network.tables, network.ranker, self._stepper.state(), team)
-            dense.optimizer.start_from_average()
         else:
             network.tables.initialise()
+        dense.number.fill_(self._progress.step)
+        dense.optimizer.take_from_ranker(weights_too=not recorder.saved)
         self._display = Display(self._progress.step, self._last_step, team.is_leader)
 
     def run(self) -> dict[str, Any]:
@@ -102,11 +102,11 @@ class _Loop:
                 assert fed
                 latest = following or fed  # a batch is taken a step ahead, so this has the news of signals and time
                 progress.step += 1
-                progress.rows += fed.rows
+                progress.rows += int(fed.counts[0])
                 tracer.before(progress.step)
                 wants_gram = self._every(job.train.log_every_steps * _LINES_BETWEEN_COSINES) and len(job.tasks) > 1
-                gram = self._stepper.step(progress.step, fed.packed, following and following.packed, wants_gram)
-                self._tally.add_orphans(fed.orphans)
+                gram = self._stepper.step(progress.step, fed.batch, following and following.batch, wants_gram)
+                self._tally.add_orphans(fed.counts[-len(job.tasks) :])
 
                 logs = self._every(job.train.log_every_steps) or self._validation_is_due()
                 by_steps = job.checkpoint.every_steps and progress.step % job.checkpoint.every_steps == 0
@@ -117,9 +117,9 @@ class _Loop:
                 progress.add_time(seconds := clock.take())
                 tracer.after(progress.step, is_last=latest.stop or not following)
                 self._display.advance(progress.step)
-                self._monitor.stepped(progress, self._epoch(), fed.packed, seconds)
+                self._monitor.stepped(progress, self._epoch(), fed.batch, seconds)
                 if logs:
-                    self._log(fed, gram)
+                    self._log(len(fed.batch.batch), gram)
                 clock.charge("dense")
 
                 if self._validation_is_due():
@@ -149,9 +149,9 @@ class _Loop:
         is_new = self._progress.validated_step < self._progress.step
         return self._validator is not None and is_new and self._every(self._job.train.validation.every_steps)
 
-    def _log(self, fed: Fed, gram: torch.Tensor | None) -> None:
+    def _log(self, rows: int, gram: torch.Tensor | None) -> None:
         progress, stepper = self._progress, self._stepper
-        gates = gate_use(stepper.dense.gates, stepper.gate_weights, len(fed.packed.batch), self._team)
+        gates = gate_use(stepper.dense.gates, stepper.gate_weights, rows, self._team)
         line = self._tally.take_means() | self._tally.totals() | {"gates": gates}
         if gram is not None:
             line["cosines"] = cosines(gram, list(self._job.tasks))
@@ -162,6 +162,7 @@ class _Loop:
 
     def _validate(self) -> None:
         assert self._validator
+        self._stepper.dense.optimizer.fill_ranker(with_average=True)
         try:
             with self._timed("validation"):
                 result = self._validator.validate(self._progress)

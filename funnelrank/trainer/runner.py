@@ -105,14 +105,14 @@ class Runner:
         traced = make_fx(lambda *each: function(*each))(*tensors)
         # With no graph to replay, calling the kernels from C++ saves a third of a small step.
         options = _COMPILER_OPTIONS | {"cpp_wrapper": self._team.device.type == "cpu"}
-        compiled = torch.compile(traced.forward, fullgraph=True, dynamic=False, options=options)
+        compiled = torch.no_grad()(torch.compile(traced.forward, fullgraph=True, dynamic=False, options=options))
         compiled(*tensors)
         return compiled
 
     def _captured(self, function: Function, tensors: list[Tensor]) -> Function:
         """Only one shape's graphs run at a time, so all share their memory."""
         others: list[Any] = [each["capture"] for each in self._functions.values() if "capture" in each]
-        return Captured(function, tensors, others[0].pool if others else None)
+        return Captured(function, tensors, others[0] if others else None)
 
     def _effects(self, function: Function, tensors: list[Tensor], seed: int, on_state_too: bool) -> list[Tensor]:
         """A step's outputs, and how it moves the state. Adam would magnify a compiler's rounding there."""
@@ -124,11 +124,11 @@ class Runner:
 
     @contextmanager
     def _rehearsing(self, seed: int) -> Iterator[list[Tensor]]:
-        """Steps inside it leave no trace, and wait for no other worker."""
+        """Steps inside it leave no trace. Their sums wait for no worker, but double, so that a lost one shows."""
         before = [each.clone() for each in self._step.tensors()]
         self._seed_noise(seed)
         try:
-            with reducing_by(lambda _: None):
+            with reducing_by(lambda each: each.mul_(2)):
                 yield before
         finally:
             for each, was in zip(self._step.tensors(), before, strict=True):

@@ -47,15 +47,16 @@ class Stepper:
 
     def state(self) -> list[Shard]:
         """All that a checkpoint holds, as live tensors."""
+        self.dense.optimizer.fill_ranker(with_average=True)
         return [*self._network.weights(), *self._network.tables.optimizer_state(), *self.dense.state()]
 
 
 @contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
-    """TF32 is a setting of the whole process, so it is put back."""
+    """TF32 is a setting of the whole process, so it is put back. The compiler reads it by its older name."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee" if precision == "float32" else "tf32"
+    before, matmul.allow_tf32 = matmul.fp32_precision, precision != "float32"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        matmul.allow_tf32, matmul.fp32_precision = before == "tf32", before

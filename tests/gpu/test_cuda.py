@@ -4,6 +4,7 @@ Beside the CPU build of FBGEMM, the tables can only be on the host, and the othe
 """
 
 import logging
+import re
 import threading
 from functools import partial
 
@@ -29,6 +30,7 @@ from tests.trainer.family import FAMILY, family_job, family_log
 pytestmark = pytest.mark.gpu
 needs_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs FBGEMM's CUDA build")
 STEPS = 12
+GIVEN_UP = re.compile("goes on without|runs eagerly")
 
 
 @pytest.fixture
@@ -38,11 +40,11 @@ def job_for(tmp_path):
 
 
 @pytest.fixture
-def trained(job_for, tmp_path, caplog):
+def trained(job_for, tmp_path, caplog, capfd):
     def predictions(name, run, *overrides):
         said = len(caplog.text)
         assert not funnelrank.train(job_for(name), [f"run.dir={tmp_path / run}", *overrides])["dropped_steps"]
-        assert "train.capture=true" not in overrides or "goes on without" not in caplog.text[said:]
+        assert "train.capture=true" not in overrides or not GIVEN_UP.search(caplog.text[said:] + capfd.readouterr().err)
         where = [each for each in overrides if each.startswith("launch.device")]
         funnelrank.predict(tmp_path / run, tmp_path / "train", where, out=tmp_path / "p.parquet")
         return {name: each / max(each.max(), 1) for name, each in columns(tmp_path / "p.parquet").items()}
@@ -94,6 +96,11 @@ def test_a_compiled_and_captured_step_trains_the_model_that_a_cpu_does(gap_from_
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_a_lower_precision_stays_close(gap_from_cpu, precision):
     assert 1e-6 < gap_from_cpu("histories", f"train.precision={precision}") < 0.02
+
+
+def test_a_lower_precision_compiles(trained):
+    lower = trained("bottom", "gpu", "train.precision=bf16", "train.compile=true", "train.capture=true")
+    assert largest_difference(lower, trained("bottom", "cpu", "launch.device=cpu")) < 0.02
 
 
 def test_sampled_batches_are_replayed(trained):
@@ -155,11 +162,12 @@ def on_one_gpu(setup, _):
     return loop.train(setup, Team(torch.device("cuda", 0), threading.Event()))
 
 
-def test_two_workers_that_sum_between_their_graphs_train_the_model_that_one_does(job_for, tmp_path):
+def test_two_workers_that_sum_between_their_graphs_train_the_model_that_one_does(job_for, tmp_path, capfd):
     """They share the GPU, which NCCL refuses, so Gloo sums for them. GradNorm has a sum before backward too."""
     job = job_for("gradnorm") | {"embeddings": {"placement": "host"}}
     job["train"]["capture"] = True
     launch(Launch(workers=[2, 2], device="cpu"), lambda: partial(on_one_gpu, set_up(job)))
+    assert not GIVEN_UP.search(capfd.readouterr().err)
     funnelrank.train(job, [f"run.dir={tmp_path / 'one'}"])
     assert largest_difference(*(stored_tensors(tmp_path / run, tmp_path) for run in ("run", "one"))) < 1e-4
 

@@ -16,7 +16,7 @@ from funnelrank.job.sources import Source
 from funnelrank.parquet.manifest import scan
 from funnelrank.parquet.reader import Reader
 from funnelrank.stream.pool import Pool, streaming
-from funnelrank.stream.rows import scoring_rows, training_rows
+from funnelrank.stream.rows import sampled, scoring_rows, training_rows
 from funnelrank.stream.schedule import Order, Schedule, default_lanes
 from tests.logs import as_text, funnel, set_up, small_job, write
 
@@ -218,7 +218,7 @@ def test_negative_sampling_keeps_every_positive_and_the_negatives_total_weight(t
     schedule = Schedule(setup.train, Order(kind="shuffled", seed=0, span=1000, lanes=1, window=5000))
     encoder = Encoder(setup.encoding, setup.job.graph)
     steps = streamed(encoder.reader(setup.train), schedule, range(40), thinning=(0, 0.25))
-    kept = encoder.join([run for runs in steps for run in runs])
+    kept = sampled(encoder.join([run for runs in steps for run in runs]))
     positive, weights = kept.joint[:, 0] == 1, kept.weight
     assert (positive.sum(), set(weights[positive]), set(weights[~positive])) == (4000, {1}, {4})
     assert weights[~positive].sum() == pytest.approx(36_000, rel=0.03)

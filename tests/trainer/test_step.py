@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import funnelrank
@@ -38,14 +39,25 @@ def predictions(job, folder, *overrides):
     return columns(folder / "p.parquet")
 
 
-def test_the_served_weights_are_a_moving_average_of_the_trained_ones(job, tmp_path):
+@pytest.mark.parametrize(
+    ("tower", "path"),
+    [("mlp", "output.weight"), *(("tests.plugins:Tangled", f"module.{each}") for each in ("layer.weight", "last"))],
+)
+def test_the_served_weights_are_a_moving_average_of_the_trained_ones(job, tmp_path, tower, path):
+    job["model"] = {"expert_layers": [16], "tower": tower}
     funnelrank.train(job, ["train.average_steps=3", "checkpoint={every_steps: 1, keep: 99}"])
-    name = "heads.task=click.tower.output.weight"
+    name = f"heads.task=click.tower.{path}"
     for step, share in {4: 1, 10: 1 / 2, 22: 1 / 3}.items():
         before, after = (stored_tensors(tmp_path / "run", tmp_path, each) for each in (step - 1, step))
         expected = (1 - share) * before[f"dense/{name}"] + share * after[f"dense_optimizer/{name}/weight"]
         assert after[f"dense/{name}"] == pytest.approx(expected, abs=1e-6)
     assert np.abs(after[f"dense/{name}"] - after[f"dense_optimizer/{name}/weight"]).max() > 1e-4
+
+
+def test_validation_measures_the_average_that_is_stored(job, tmp_path):
+    job["data"]["valid"] = str(write(pq.read_table(tmp_path / "train").slice(100, 900), tmp_path / "valid.parquet"))
+    best = funnelrank.train(job)["best_score"]
+    assert best == pytest.approx(funnelrank.evaluate(tmp_path / "run", job["data"]["valid"])["loss"], rel=1e-6)
 
 
 def test_a_long_run_compiles_by_itself_agrees_with_an_eager_one_and_resumes_bit_for_bit(
