@@ -61,7 +61,7 @@ class _Transformer(nn.Module):
         tokens, present = items.embeddings + self.positions.weight[:length], items.present
         if items.query is not None:
             tokens = torch.cat([tokens, items.query.unsqueeze(1)], 1)
-            present = nn.functional.pad(present, (0, 1), value=True)
+            present = nn.functional.pad(present.float(), (0, 1), value=1) > 0  # padded booleans do not compile
         # each [batch, heads, tokens, width / heads]
         query, key, value = (
             self.project(self.attention_norm(tokens)).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)

@@ -38,9 +38,7 @@ class DenseOptimizer:
         self._owners = torch.repeat_interleave(blocks).to(self._weights.device)
         scales = [job.tasks[owner].lr_scale if (owner := ranker.owner(name)) else 1.0 for name in named]
         self._rates = self._weights.new_tensor(scales) * self._settings.lr
-        self._decays = (
-            self._weights.new_tensor([each.dim() > 1 for each in named.values()]) * self._settings.weight_decay
-        )
+        self._decays = self._weights.new_tensor([self._settings.weight_decay * (p.dim() > 1) for p in named.values()])
         self.tensors = [self._weights, self._average, self._steps, *self._moments.values()]
 
     @torch.no_grad()

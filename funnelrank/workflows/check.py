@@ -12,8 +12,8 @@ def check(job: JobLike, overrides: Iterable[str] = (), *, speed: bool = False) -
     """Finds what would spoil a run, from every footer and a bounded sample. It writes nothing.
 
     Returns `{"data": …, "funnel": …, "findings": [{"level", "kind", "message"}]}`, the worst finding first.
-    With `speed` it also streams the data with no model, and `"speed"` has one worker's `rows_per_second`, or is
-    None after an error. Only a mistake in the job itself is raised.
+    With `speed` it also streams the data with no model: `"speed"` has one worker's `rows_per_second`, or is None
+    after an error. Only a mistake in the job itself is raised.
     """
     if speed:
         keep_freed_memory()  # as a worker does
