@@ -48,7 +48,8 @@ def as_inputs(lookup: Lookup, encoding: Encoding, packer: Packer) -> tuple[Input
             widths = {each.name: encoding.tables[each.table].dim for each in encoding.looked_up}
             blocks |= zip(lookup.order, vectors.split([widths[name] for name in lookup.order], 1), strict=True)
     for name, lengths in batch.lengths.items():
-        blocks[name] = blocks[name] if name in by_item else blocks[name] / lengths.clamp(min=1)
+        if name not in by_item:
+            blocks[name] = blocks[name] / lengths.clamp(min=1)
     histories = {}
     for name in (each.name for each in encoding.histories):
         items = blocks[name] if name in by_item else blocks[name].unsqueeze(1)  # one item, which is their mean

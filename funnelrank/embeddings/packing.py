@@ -73,11 +73,7 @@ class Packer:
     def pack(self, batch: Batch, shape: Shape, hints: Hints | None = None) -> Packed:
         """Padding looks nothing up, and weighs nothing."""
         rows = shape[0]
-        gaps = [
-            _padded_gaps(batch.lists[each.name], rows, length)
-            for each, length in zip(self.histories, shape[1:], strict=True)
-            if each.timestamps
-        ]
+        gaps = [_padded_gaps(batch.lists[name], *size) for name, size in self._gap_sizes(shape).items()]
         lengths = [batch.lists[name].lengths[None] for name in self._lists]
         parts = [[np.zeros(batch.tasks, np.int32), batch.numbers.view(np.int32), *lengths, *gaps]]
         parts[0] += [hints(batch, rows)] if hints else []
@@ -101,6 +97,10 @@ class Packer:
                 target[:, len(batch) :] = 0
             target[..., : array.shape[-1]] = array
         return Packed(batch, shape, buffer, sizes, counts)
+
+    def _gap_sizes(self, shape: Shape) -> dict[str, tuple[int, int]]:
+        lengths = zip(self.histories, shape[1:], strict=True)
+        return {each.name: (shape[0], length) for each, length in lengths if each.timestamps}
 
     def _jagged(self, batch: Batch, names: list[str]) -> tuple[list[np.ndarray], list[np.ndarray], list[int]]:
         """Ids, lengths and counts, feature after feature. A run of single ids is handled at once."""
@@ -130,10 +130,7 @@ class Packer:
 
     def unpack(self, words: Tensor, shape: Shape, tasks: int) -> Unpacked:
         """Views of the dense model's part."""
-        rows = shape[0]
-        timed = {
-            each.name: (rows, length) for each, length in zip(self.histories, shape[1:], strict=True) if each.timestamps
-        }
+        rows, timed = shape[0], self._gap_sizes(shape)
         sizes = [tasks + (self._values + 3 * tasks + 1) * rows, len(self._lists) * rows, *map(prod, timed.values())]
         floats, lengths, *gaps, hints = words.split([*sizes, len(words) - sum(sizes)])
         floats = floats.view(torch.float32)

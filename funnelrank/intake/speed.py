@@ -1,6 +1,5 @@
 """How fast one worker can be fed, with no model to wait for."""
 
-import os
 import time
 from functools import partial
 from typing import Any
@@ -20,7 +19,7 @@ def stream_speed(job: Job, manifest: Manifest) -> dict[str, Any]:
     """Streams an epoch, or as much of it as the time allows. Rows count as `train` counts them: after sampling."""
     encoder = Encoder(encoding := fit_encoding(job, manifest), job.graph, job.data.weight)
     schedule = Schedule(manifest, choose_order(job, manifest, encoding))
-    cores = job.launch.cpus_per_worker or len(os.sched_getaffinity(0)) // job.launch.workers[1]
+    cores = job.launch.share_of_cores(job.launch.workers[1])
     threads, rows, began = job.data.threads or default_threads(cores), 0, time.perf_counter()
     steps = range(schedule.steps_per_epoch)
     stream = partial(training_rows, encoder.reader(manifest), schedule, steps, 0, 1, job.thinning)

@@ -1,5 +1,6 @@
 """The sections on how a job trains and where it runs."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -169,6 +170,9 @@ class Launch(Section):
     node's, or 1 with no GPU."""
     resources: dict[str, Positive] | None = None
     """Other Ray resources for each worker, by name. Outside Ray it is passed over."""
+
+    def share_of_cores(self, local_workers: int) -> int:
+        return self.cpus_per_worker or max(len(os.sched_getaffinity(0)) // local_workers, 1)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -24,11 +24,11 @@ def _main(folder: Path, workers: int, launcher: int, rank: int) -> None:
     import torch
     import torch.distributed as dist
 
-    from funnelrank.launch.process import choose_device, joined, share_of_cores
+    from funnelrank.launch.process import choose_device, joined
 
     settings, work, level = pickle.loads((folder / "work").read_bytes())
     log_to_stderr(level)
-    torch.set_num_threads(share_of_cores(settings, workers))  # MKL holds OMP_NUM_THREADS to the physical cores
+    torch.set_num_threads(settings.share_of_cores(workers))  # MKL holds OMP_NUM_THREADS to the physical cores
     store = dist.FileStore(str(folder / "store"), workers)
     with joined(choose_device(settings, rank, workers), store=store, rank=rank, world_size=workers) as team:
         try:

@@ -34,16 +34,12 @@ def run_as_started(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
     if not dist.is_initialized():  # kept to the end, since torchrun's store serves one group and a script may go on
         workers = int(os.environ["LOCAL_WORLD_SIZE"])
         if settings.cpus_per_worker or os.environ.get("OMP_NUM_THREADS", "1") == "1":  # torchrun's own default
-            torch.set_num_threads(share_of_cores(settings, workers))
+            torch.set_num_threads(settings.share_of_cores(workers))
         _join(choose_device(settings, int(os.environ["LOCAL_RANK"]), workers))
         atexit.register(_leave)
     device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
     with _team(device) as team:
         return team.lead(prepare)(team)
-
-
-def share_of_cores(settings: Launch, local_workers: int) -> int:
-    return settings.cpus_per_worker or max(len(os.sched_getaffinity(0)) // local_workers, 1)
 
 
 def choose_device(settings: Launch, local_rank: int, local_workers: int) -> torch.device:
