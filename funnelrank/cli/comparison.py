@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from funnelrank.cli.printing import as_line, as_table, cell, each_slice
+from funnelrank.cli.metrics import each_slice
+from funnelrank.cli.printing import as_line, as_table, cell
 from funnelrank.errors import Error, UserError, listing
 
 

@@ -16,7 +16,7 @@ from funnelrank.evaluation.slices import Slices
 from funnelrank.features.batch import Batch
 from funnelrank.features.hashing import splitmix64
 from funnelrank.job.graph import Output, TaskGraph
-from funnelrank.job.schema import HIGHER_IS_BETTER
+from funnelrank.job.metrics import HIGHER_IS_BETTER
 
 _UNITS = 1024
 _SHOWN = (*HIGHER_IS_BETTER, "calibration")

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.job.graph import TaskGraph
-from funnelrank.job.tasks import Label, Task
+from funnelrank.job.labels import Label
+from funnelrank.job.tasks import Task
 from funnelrank.parquet.columns import BadColumn, KeyKind, as_keys, as_numbers, is_null, key_kind, plain
 
 _LARGEST_AMOUNT = float(np.finfo(np.float32).max)

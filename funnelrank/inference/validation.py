@@ -9,7 +9,7 @@ from funnelrank.evaluation.metrics import one_class_warnings
 from funnelrank.features.encoding import measuring_encoder
 from funnelrank.inference.network import Network
 from funnelrank.inference.scoring import measure
-from funnelrank.job.schema import HIGHER_IS_BETTER
+from funnelrank.job.metrics import HIGHER_IS_BETTER
 from funnelrank.parquet.manifest import Manifest, cut
 from funnelrank.runs.checkpoints import Progress
 from funnelrank.seeds import derive_seed

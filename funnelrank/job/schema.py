@@ -8,19 +8,13 @@ from pydantic import Field, model_validator
 from funnelrank.errors import nearest
 from funnelrank.job.features import MAX_FEATURES, Feature, check_features
 from funnelrank.job.graph import TaskGraph
+from funnelrank.job.metrics import check_validation_metric
 from funnelrank.job.model import Model
 from funnelrank.job.score import Score
 from funnelrank.job.section import Mistake, Name, Section, at_most, short_for
 from funnelrank.job.sources import Data, PathText
 from funnelrank.job.tasks import MAX_TASKS, Task
 from funnelrank.job.training import Checkpoint, Embeddings, Launch, Monitor, Train, Validate
-
-HIGHER_IS_BETTER = {"auc": True, "gauc": True, "logloss": False, "mae": False, "rmse": False}
-_METRICS = {
-    "binary": ("auc", "gauc", "logloss"),
-    "rate": ("logloss", "mae", "rmse"),
-    "amount": ("mae", "rmse"),
-}
 
 
 class Run(Section):
@@ -135,19 +129,7 @@ class Job(Section):
 
     def _check_validation(self) -> None:
         validation = self.train.validation
-        metrics = ["loss"] + [
-            f"{name}.{prefix}{metric}"
-            for name, task in self.tasks.items()
-            for prefix in (("", "joint_") if task.given else ("",))
-            for metric in _METRICS[task.kind]
-            if metric != "gauc" or self.data.group
-        ]
-        if validation.metric not in metrics:
-            hint = "It needs data.group." if validation.metric.endswith("gauc") and not self.data.group else ""
-            raise Mistake(
-                "train.validate.metric",
-                f'"{validation.metric}" is not measured in this job. {hint or nearest(validation.metric, metrics)}',
-            )
+        check_validation_metric(validation.metric, self.tasks, self.data)
         said = validation.model_dump(exclude_unset=True)
         # A run's job.yaml has every default written out, which asks for nothing.
         if said and not self.data.valid and said != Validate().model_dump(exclude_none=True):

@@ -82,6 +82,9 @@ class Data(Section):
     """Held-out rows. They pick the best checkpoint, and stop the run early."""
     group: Name | None = None
     """The column that GAUC and confidence intervals group rows by, such as the user."""
+    request: Name | None = None
+    """The column that names the request or session whose rows were ranked together. Ranking metrics and
+    `listwise` losses work within it."""
     weight: Name | None = None
     """A column of row weights, for losses and metrics. Each is finite and 0 or more."""
     order: Literal["shuffled", "by_partition", "as_written"] = "shuffled"

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.cli.printing import as_fusion
+from funnelrank.cli.metrics import as_fusion
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.score import Score
 from funnelrank.job.tasks import Task

@@ -1,0 +1,47 @@
+"""A label: the value that a task predicts, worked out from a row."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from funnelrank.job.section import Flag, Mistake, Name, Scalar, Section
+
+
+class Label(Section):
+    """A column, perhaps divided by another, then either tested or clipped."""
+
+    column: Name
+    """The column that is read. A null or a NaN is not observed."""
+    over: Name | None = None
+    """A column to divide by. A ratio over zero is not observed."""
+    equals: Scalar | None = None
+    """Gives 1 where the column has this value, and 0 elsewhere."""
+    one_of: Annotated[list[Scalar], Field(min_length=1)] | None = None
+    """Gives 1 where the column has any of these values, and 0 elsewhere."""
+    at_least: float | None = None
+    """Gives 1 where the value is this or more, and 0 elsewhere."""
+    clip: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """`[low, high]`: the value is held within them."""
+    optional: Flag = None
+    """Where a file lacks the column, the label is not observed. Default: `false`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        used = [key for key in ("equals", "one_of", "at_least", "clip") if getattr(self, key) is not None]
+        if len(used) > 1:
+            raise Mistake(used[1], f"cannot be combined with {used[0]}. Keep one of them.")
+        if self.over and self.choices:
+            raise Mistake("over", f"cannot be combined with {used[0]}. Use at_least or clip on a ratio.")
+        if self.clip and self.clip[0] >= self.clip[1]:
+            raise Mistake("clip", "must be [low, high], with low under high.")
+        if len({isinstance(choice, str) for choice in self.choices}) > 1:
+            raise Mistake("one_of", "mixes text and numbers. Use the kind that the column holds.")
+        return self
+
+    @property
+    def choices(self) -> list[Scalar]:
+        return self.one_of or ([] if self.equals is None else [self.equals])
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.column, self.over] if self.over else [self.column]
