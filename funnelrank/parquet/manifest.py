@@ -185,6 +185,12 @@ def row_groups(footer: pq.FileMetaData) -> tuple[int, ...]:
     return tuple(footer.row_group(group).num_rows for group in range(footer.num_row_groups))
 
 
+def fingerprint(footer: pq.FileMetaData, size: int) -> str:
+    """The footer holds each column chunk's size and statistics, so it changes when the rows do."""
+    footer.write_metadata_file(serialised := pa.BufferOutputStream())
+    return xxhash.xxh3_64_hexdigest(serialised.getvalue(), seed=size)
+
+
 @contextmanager
 def blaming(where: object) -> Iterator[None]:
     """Adds the name of the file to what is wrong with one of its columns."""
@@ -219,11 +225,8 @@ def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.S
     with parquet_errors(location, "the footer"), location.filesystem.open_input_file(location.path) as source:
         parquet = pq.ParquetFile(source)
         footer, schema = parquet.metadata, parquet.schema_arrow.remove_metadata()
-    # The footer holds each column chunk's size and statistics, so it changes when the rows do.
-    footer.write_metadata_file(serialised := pa.BufferOutputStream())
-    fingerprint = xxhash.xxh3_64_hexdigest(serialised.getvalue(), seed=listed.size)
     extremes = _extremes(parquet, watch) if watch else {}
-    return File(location, row_groups(footer), fingerprint, extremes), schema
+    return File(location, row_groups(footer), fingerprint(footer, listed.size), extremes), schema
 
 
 def _extremes(parquet: pq.ParquetFile, columns: Collection[str]) -> dict[str, tuple[float, float]]:
