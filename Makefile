@@ -72,7 +72,8 @@ tools:
 
 # Needs uv. The CPU lock leaves out what only torch's CUDA build needs.
 COMPILE := uv pip compile pyproject.toml --quiet --no-header --no-annotate --python-version 3.11 \
-	--python-platform x86_64-manylinux_2_28 --extra ray --extra tensorboard --extra xgboost --extra dev
+	--python-platform x86_64-manylinux_2_28 \
+	--extra prepare --extra ray --extra serve --extra tensorboard --extra tune --extra xgboost --extra dev
 locks:
 	$(COMPILE) --extra cuda --output-file locks/cuda.txt
 	{ $(COMPILE) --extra cpu --constraint locks/cuda.txt | grep -Ev '^(nvidia-|cuda-|triton=)'; \
