@@ -11,6 +11,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.coverage import Shares
 from funnelrank.features.hashing import hash_keys
 from funnelrank.features.keymaps import Stored, Table
 from funnelrank.features.labels import labels_of, read_targets
@@ -42,6 +43,8 @@ class Encoding(Stored):
     """Where each task's output starts, and an amount's unit."""
     negative_shares: dict[str, float]
     """The share of all rows on which each task is known not to have happened."""
+    shares: dict[str, Shares] = Field(default_factory=dict)
+    """By feature, in the sample that was fitted to. Version 1 has none."""
 
     @cached_property
     def looked_up(self) -> list[LookedUp]:
