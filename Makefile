@@ -55,7 +55,7 @@ $(VENV): $(LOCK) pyproject.toml
 
 # The servers that the tests run against, as PROGRAM:PACKAGE. One that is on PATH will do.
 TOOLS := weed:seaweedfs prometheus:prometheus etcd:etcd kube-apiserver:kubernetes-server kubectl:kubernetes-client \
-	kustomize:kustomize
+	kustomize:kustomize oha:oha
 tools:
 	@missing=$$(for tool in $(TOOLS); do \
 	  test -x .tools/bin/$${tool%:*} || command -v $${tool%:*} >/dev/null || printf '%s ' $${tool#*:}; done); \
