@@ -67,7 +67,7 @@ class Batch:
     numbers: np.ndarray  # [values + 3 * tasks + 1, rows], float32: `values`, `own`, `joint`, `orphan`, `weight`
     lists: Mapping[str, Bags]
     extras: Mapping[str, pa.Array]
-    """Columns that no model reads: `group`, `keep/COLUMN` and `side/COLUMN`."""
+    """Columns that no model reads: `group`, `request`, `key/COLUMN`, `keep/COLUMN` and `side/COLUMN`."""
 
     def __len__(self) -> int:
         return int(self.numbers.shape[1])

@@ -100,6 +100,9 @@ class Encoder:
     """Holds the bias features at their served values, and so does not read them."""
     side: Sequence[str] = ()
     """Columns that the score reads as plain numbers."""
+    request: str | None = None
+    keys: Sequence[str] = ()
+    """Columns whose hashes tell the users and items that training saw from new ones. A file may lack them."""
 
     @cached_property
     def _needs(self) -> list[tuple[str, str, bool]]:
@@ -107,11 +110,13 @@ class Encoder:
         named = [
             (self.weight, "data.weight"),
             (self.group, "data.group"),
+            (self.request, "data.request"),
             *((each.name, "--keep") for each in self.keep),
             *((column, "score.side") for column in self.side),
         ]
         labels = labels_of(self.graph) if self.graph else {}
         return [
+            *((column, "data.item", True) for column in self.keys),
             *((column, key, False) for column, key in named if column),
             *((column, key, bool(label.optional)) for key, label in labels.items() for column in label.columns),
             *(
@@ -173,6 +178,8 @@ class Encoder:
         extras = {f"keep/{field.name}": _kept(rows[field.name], field) for field in self.keep}
         extras |= {f"side/{column}": pa.array(as_numbers(column, rows[column])) for column in self.side}
         extras |= {"group": _groups(self.group, rows[self.group])} if self.group else {}
+        extras |= {"request": _groups(self.request, rows[self.request])} if self.request else {}
+        extras |= {f"key/{column}": _groups(column, rows[column]) for column in self.keys}
         numbers = np.empty((sum(map(len, values)) + len(labels) + 1, len(rows)), np.float32)
         return Batch(
             singles=singles,
@@ -193,11 +200,10 @@ class Encoder:
 
 
 def measuring_encoder(job: Job, encoding: Encoding, manifest: Manifest, serving: bool = False) -> Encoder:
-    """Held-out data may lack the weight and the group: its rows then count once, and it has no GAUC."""
-    weight, group = (
-        column if column and manifest.has(column) else None for column in (job.data.weight, job.data.group)
-    )
-    return Encoder(encoding, job.graph, weight, group, serving=serving)
+    """Held-out data may lack the weight, the group and the request. Its rows then count once, and are not grouped."""
+    named = (job.data.weight, job.data.group, job.data.request)
+    weight, group, request = (column if column and manifest.has(column) else None for column in named)
+    return Encoder(encoding, job.graph, weight, group, serving=serving, request=request)
 
 
 def require_columns(manifest: Manifest, columns: dict[str, str], optional: Collection[str] = ()) -> None:
