@@ -16,6 +16,7 @@ from funnelrank.seeds import derive_seed
 from funnelrank.simulator.draws import Columns
 from funnelrank.simulator.feed import Feed
 from funnelrank.simulator.sales import Sales
+from funnelrank.simulator.search import Search
 from funnelrank.simulator.shop import Shop
 
 FIRST_DAY = datetime.date(2026, 1, 1)
@@ -24,12 +25,12 @@ CHUNK_ROWS = 65_536
 
 
 class Scenario(Protocol):
-    """A fixed world, which draws any number of independent rows for a day."""
+    """A fixed world, which draws any number of rows for a day."""
 
     def draw(self, rng: np.random.Generator, rows: int, day: datetime.date) -> Columns: ...
 
 
-SCENARIOS: Mapping[str, Callable[[], Scenario]] = {"shop": Shop, "feed": Feed, "sales": Sales}
+SCENARIOS: Mapping[str, Callable[[], Scenario]] = {"shop": Shop, "feed": Feed, "sales": Sales, "search": Search}
 
 
 def generate(scenario: str, rows: int, *, seed: int = 0, days: int = 1) -> Iterator[tuple[datetime.date, pa.Table]]:

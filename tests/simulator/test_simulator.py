@@ -11,7 +11,7 @@ import pytest
 from funnelrank.errors import UserError
 from funnelrank.simulator import SCENARIOS, generate
 
-ROWS = {"shop": 300_000, "feed": 60_000, "sales": 100_000}
+ROWS = {"shop": 300_000, "feed": 60_000, "sales": 100_000, "search": 100_000}
 # (scenario, label, parent, the label's mean where the parent happened)
 LABELS = [
     ("shop", "click", None, 0.04),
@@ -24,6 +24,8 @@ LABELS = [
     ("sales", "call_30s", "connect", 0.39),
     ("sales", "call_seconds", "connect", 55),
     ("sales", "handover", "call_30s", 0.26),
+    ("search", "click", None, 0.23),
+    ("search", "order", "click", 0.16),
 ]
 HISTORIES = [("feed", "watch_seq", "watch_times", 30), ("sales", "calls", "call_times", 12)]
 
@@ -152,6 +154,16 @@ def test_truth_and_relevance_differ_by_the_biases_alone(task):
 @pytest.mark.parametrize("task", ["connect", "handover"])
 def test_better_positions_hold_more_relevant_rows_but_noisily(task):
     assert -0.6 < np.corrcoef(column("sales", "position"), column("sales", f"relevance_{task}"))[0, 1] < -0.1
+
+
+def test_a_request_is_one_users_adjacent_rows_and_has_a_strong_effect_of_its_own():
+    request, truth = column("search", "request_id"), logit(column("search", "true_click"))
+    goes_on = np.diff(request) == 0
+    assert len(set(request)) == 1 + np.count_nonzero(~goes_on) == pytest.approx(len(request) / 12, rel=0.03)
+    assert not np.diff(column("search", "user_id"))[goes_on].any()
+    assert not set(request) & set(simulate("search", 1000, seed=1)["request_id"].to_numpy())
+    same_user = np.diff(column("search", "user_id")) == 0
+    assert np.diff(truth)[same_user & ~goes_on].std() > 2 * np.diff(truth)[goes_on].std()
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
