@@ -6,15 +6,14 @@ from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any
 
-import numpy as np
-
 from funnelrank.errors import UserError, listing
-from funnelrank.features.encoding import require_columns
+from funnelrank.features.encoding import Encoder, require_columns
+from funnelrank.features.fit import fit_features
 from funnelrank.intake.draft_features import DraftFeatures, draft_features
 from funnelrank.intake.draft_tasks import DraftTask, draft_task, parent_of
+from funnelrank.intake.leaks import suspects
 from funnelrank.intake.partitions import calendar
 from funnelrank.intake.profile import Profile, profile_columns
-from funnelrank.intake.signals import Leaks
 from funnelrank.job.load import load_job, parse_job
 from funnelrank.job.syntax import inline
 from funnelrank.parquet.manifest import Manifest
@@ -23,37 +22,61 @@ _VALID_SHARE = 0.15
 # Those that GAUC is usually measured within, the most usual first.
 _GROUPS = ("user|uid", "member|customer|visitor|viewer|account", "session|request|query|search", "device")
 _WIDEST_ALIGNED = 32
+Entry = tuple[dict[str, Any], str | None]
+"""A key's value, and its comment."""
 
 
 def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
     """Each label is `COLUMN`, or `COLUMN=VALUE`."""
-    profiles, refused = profile_columns(manifest)
-    sampled = len(next(iter(profiles.values())).lengths) if profiles else 0
-    tasks, columns = _tasks(manifest, labels, profiles, refused)
-    parents = {name: parent for name in tasks if (parent := parent_of(name, tasks))}
     days = list(calendar(manifest).values())
+    sampled, features, tasks = _draft_sections(manifest, labels, days)
+
+    def text() -> str:
+        if not features.kept:
+            unusable = features.left_out | {name: features.notes[name] for name in features.suspects}
+            reasons = listing(f"{name} ({reason})" for name, reason in unusable.items())
+            raise UserError(
+                f"{path}: no column can be a feature: {reasons or 'all are labels'}. Add what rows are ranked by."
+            )
+        lines = [
+            f"# Drafted from {sampled:,} of {manifest.rows:,} rows. A sample cannot prove when a value was known:",
+            "# remove any feature that is logged only after the ranking was made.",
+            *("run:", _line("dir", f"runs/{_run_name(path)}")),
+            *("data:", *_data_lines(path, days, features)),
+            *("features:", *_feature_lines(features)),
+            *("tasks:", *_aligned(tasks)),
+        ]
+        return "\n".join(lines) + "\n"
+
+    job = load_job(parse_job(text(), "the draft"))
+    encoding = fit_features(job, manifest)
+    for name, evidence in suspects(job, encoding, Encoder(encoding, job.graph).sample(manifest)).items():
+        features.suspect(name, evidence)
+    return text()
+
+
+def _draft_sections(
+    manifest: Manifest, labels: Sequence[str], days: list[dict[str, str]]
+) -> tuple[int, DraftFeatures, dict[str, Entry]]:
+    """The count of sampled rows, the features and the tasks."""
+    profiles, refused = profile_columns(manifest)
+    tasks, columns = _tasks(manifest, labels, profiles, refused)
     refused |= dict.fromkeys(days[0] if days else (), "names the day's partition: its future values are all new")
-    candidates = {name: each for name, each in profiles.items() if name not in columns and name not in refused}
-    features = draft_features(candidates, _leaks(tasks, parents))
+    features = draft_features({name: each for name, each in profiles.items() if name not in {*columns, *refused}})
     features.left_out |= refused
-    if not features.kept:
-        reasons = listing(f"{name} ({reason})" for name, reason in features.left_out.items())
-        raise UserError(
-            f"{path}: no column can be a feature: {reasons or 'all are labels'}. Add what rows are ranked by."
-        )
-    lines = [
-        f"# Drafted from {sampled:,} of {manifest.rows:,} rows. A sample cannot show when a value was known:",
-        "# remove each feature that is logged only after the ranking was made.",
-        *("run:", _line("dir", f"runs/{_run_name(path)}")),
-        *("data:", *_data_lines(path, days, features)),
-        *("features:", *_aligned({name: (spec, features.notes.get(name)) for name, spec in features.kept.items()})),
-        *(["  # Left out:"] if features.left_out else []),
-        *(f"  #   {inline(name)}: {_one_line(reason)}" for name, reason in features.left_out.items()),
-        *("tasks:", *_aligned({name: _task_entry(task, parents.get(name)) for name, task in tasks.items()})),
-    ]
-    text = "\n".join(lines) + "\n"
-    load_job(parse_job(text, "the draft"))  # more columns than a job may have, for one
-    return text
+    entries = {name: _task_entry(task, parent_of(name, tasks)) for name, task in tasks.items()}
+    return len(next(iter(profiles.values())).lengths), features, entries
+
+
+def _feature_lines(features: DraftFeatures) -> Iterator[str]:
+    yield from _aligned({name: (spec, features.notes.get(name)) for name, spec in features.kept.items()})
+    if features.suspects:
+        yield "  # These seem to be outcomes. Take one in only if it is known before the ranking is made:"
+        lines = _aligned({name: (spec, features.notes[name]) for name, spec in features.suspects.items()})
+        yield from (f"  # {line.lstrip()}" for line in lines)
+    if features.left_out:
+        yield "  # Left out:"
+        yield from (f"  #   {inline(name)}: {_one_line(reason)}" for name, reason in features.left_out.items())
 
 
 def _tasks(
@@ -75,14 +98,7 @@ def _tasks(
     return tasks, columns
 
 
-def _leaks(tasks: dict[str, DraftTask], parents: dict[str, str]) -> Leaks:
-    """Each label counts where its parent happened, as it will in `check`."""
-    labels = {name: task.labels for name, task in tasks.items()}
-    labels |= {name: np.where(labels[parent] == 1, labels[name], np.nan) for name, parent in parents.items()}
-    return Leaks(labels, {name for name in parents if tasks[name].spec.get("kind") == "amount"})
-
-
-def _task_entry(task: DraftTask, parent: str | None) -> tuple[dict[str, Any], str]:
+def _task_entry(task: DraftTask, parent: str | None) -> Entry:
     if not parent:
         return task.spec, task.note
     method = {"method": "esmm"} if task.is_binary else {}
@@ -117,7 +133,7 @@ def _data_lines(path: str, days: list[dict[str, str]], features: DraftFeatures) 
         yield _line("group", group, "for GAUC and confidence intervals")
 
 
-def _aligned(entries: dict[str, tuple[dict[str, Any], str | None]]) -> list[str]:
+def _aligned(entries: dict[str, Entry]) -> list[str]:
     width = min(max(len(inline(name)) for name in entries), _WIDEST_ALIGNED)
     return [_line(name, spec, note, width) for name, (spec, note) in entries.items()]
 

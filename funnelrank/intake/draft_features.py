@@ -8,13 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.intake.profile import Profile
-from funnelrank.intake.signals import Leaks, holds_candidate
 from funnelrank.intake.tables import buckets_for
+from funnelrank.intake.times import holds_absolute_times
 
 _ID_NAME = re.compile(r"(^|[._ ])(id|ids|uid|uuid|guid|key|hash|sku)$|(user|item|video|session|product)id$", re.I)
 _CODE_NAME = re.compile(r"(^|[._ ])(code|type|cat|category|class|onehot|zip|tag)s?\d*($|[._ ])", re.I)
-_DATE_TEXT = re.compile(rb"(19|20)\d\d-\d\d-\d\d($|[ T]\d\d:)")
-_YEARS_2000_TO_2100 = [(946_684_800 * unit, 4_102_444_800 * unit) for unit in (1, 10**3, 10**6, 10**9)]
 _FEW_VALUES = 32
 _MOST_CATEGORIES = 10_000
 _LARGEST_QUANTITY = 2**48
@@ -28,43 +26,34 @@ class DraftFeatures:
     kept: dict[str, dict[str, Any]] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    suspects: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def leave_out(self, name: str, reason: str) -> None:
-        del self.kept[name]
-        self.left_out[name] = reason
+    def suspect(self, name: str, evidence: str) -> None:
+        self.suspects[name], self.notes[name] = self.kept.pop(name) | {"trusted": True}, evidence
+        for history in (each for each in (*self.kept.values(), *self.suspects.values()) if each.get("query") == name):
+            del history["query"]
 
 
-def draft_features(profiles: dict[str, Profile], leaks: Leaks) -> DraftFeatures:
+def draft_features(profiles: dict[str, Profile]) -> DraftFeatures:
     draft = DraftFeatures()
     for name, profile in profiles.items():
         if reason := _useless(profile):
             draft.left_out[name] = reason
         else:
             draft.kept[name] = {"type": _type_of(profile)}
-            _judge(draft, name, profile.codes(draft.kept[name]["type"] == "number"), leaks, "")
     ids = [profiles[name] for name, spec in draft.kept.items() if spec["type"] == "id" and not profiles[name].is_list]
     for history in [profiles[name] for name, spec in draft.kept.items() if spec["type"] != "vector"]:
         if history.is_list and (item := _item_of(history, ids)):
             draft.kept[history.name] = {"type": "sequence", "table": item.name, "query": item.name}
-            values = item.counted[0]
-            held = holds_candidate(history.lengths, history.places_in(values), item.by_row(item.places_in(values), -2))
-            _judge(draft, history.name, held, leaks, f"whether it holds {item.name} ")
     for name, spec in draft.kept.items():
         sharing = [profiles[each] for each, other in draft.kept.items() if name in (each, other.get("table"))]
         if spec["type"] == "id":
             distinct = max(each.distinct for each in sharing)
             spec["buckets"] = buckets_for(distinct)
-            draft.notes.setdefault(name, f"about {distinct:,} ids")
+            draft.notes[name] = f"about {distinct:,} ids"
         if profiles[name].optional:
             spec["optional"] = True
     return draft
-
-
-def _judge(draft: DraftFeatures, name: str, codes: np.ndarray, leaks: Leaks, what: str) -> None:
-    if (leak := leaks.find(codes)) and leak.certain:
-        draft.leave_out(name, f"{what}gives {leak.task} away: {leak.evidence}")
-    elif leak:
-        draft.notes[name] = f"AN OUTCOME? {what}may give {leak.task} away: {leak.evidence}"
 
 
 def _useless(profile: Profile) -> str | None:
@@ -73,7 +62,7 @@ def _useless(profile: Profile) -> str | None:
         return "empty"
     if len(values) == 1 and not np.ptp(profile.lengths):
         return "constant"
-    if _is_raw_time(profile):
+    if holds_absolute_times(profile, is_named_an_id=bool(_ID_NAME.search(profile.name))):
         return "a raw timestamp: its future values are all new. Log the hour or an age instead"
     if profile.is_list:
         varying = profile.kind == "floats" and np.ptp(profile.lengths[profile.lengths > 0])
@@ -82,20 +71,6 @@ def _useless(profile: Profile) -> str | None:
     if is_unique and (_type_of(profile) in ("id", "category") or _is_counter(profile)):
         return "a row key: nearly every row has its own value"
     return None
-
-
-def _is_raw_time(profile: Profile) -> bool:
-    values = profile.counted[0]
-    if profile.kind == "text":
-        return all(_DATE_TEXT.match(values[at].as_py()) for at in (0, len(values) // 2, -1))
-    if profile.kind == "time" or _ID_NAME.search(profile.name):
-        return profile.kind == "time"
-    numbers = values.to_numpy()
-    if not len(numbers := numbers[numbers > 0]):  # 0 and -1 stand for "never"
-        return False
-    if numbers[0] >= 2000_01_01 and numbers[-1] <= 2100_01_01:
-        return bool(((numbers // 100 % 100 <= 12) & (numbers % 100 <= 31) & (numbers % 100 >= 1)).all())
-    return any(first <= numbers[0] and numbers[-1] <= last for first, last in _YEARS_2000_TO_2100)
 
 
 def _is_counter(profile: Profile) -> bool:

@@ -9,55 +9,17 @@ from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.hashing import splitmix64
 from funnelrank.features.keymaps import UNKNOWN, Hashed
-from funnelrank.features.types.base import FeatureType, LookedUp
+from funnelrank.features.types.base import LookedUp
 from funnelrank.intake.findings import Finding
-from funnelrank.intake.signals import Leaks, holds_candidate, key_codes, number_codes
-from funnelrank.job.schema import Job
+from funnelrank.intake.views import has_value
 
 _SHIFT = 0.25
 _MORE_TWINS = 0.01
 
 
-def leaks(job: Job, encoding: Encoding, sample: Batch) -> Iterator[Finding]:
-    amounts = {name for name, task in job.tasks.items() if task.given and task.kind == "amount"}
-    finder = Leaks(dict(zip(job.tasks, sample.own.T, strict=True)), amounts)
-    for feature in encoding.looked_up:
-        for what, codes in _views(job, encoding, feature, sample):
-            if leak := finder.find(codes):
-                yield Finding(
-                    "error" if leak.certain else "warning",
-                    "leak",
-                    f'{what} {"gives" if leak.certain else "may give"} away the label of task "{leak.task}": '
-                    f"{leak.evidence}. Remove it, unless its value is known before the ranking is made.",
-                )
-
-
-def _views(job: Job, encoding: Encoding, feature: LookedUp, sample: Batch) -> Iterator[tuple[str, np.ndarray]]:
-    """The feature as codes, in each way that it might give a label away."""
-    bags, what = sample.bags[feature.name], f'feature "{feature.name}"'
-    if feature.width:
-        yield (
-            what,
-            number_codes(np.where(bags.lengths, sample.numbers[encoding.value_columns[feature.name]][0], np.nan)),
-        )
-    elif feature.lookup == "single":
-        yield what, key_codes(bags.firsts)
-    else:
-        yield f"the length of {what}", key_codes(bags.lengths)
-    if query := job.features[feature.source].query:
-        yield f'whether {what} holds "{query}"', holds_candidate(bags.lengths, bags.ids, sample.bags[query].firsts)
-
-
-def _filled(encoding: Encoding, feature: FeatureType, sample: Batch) -> np.ndarray:
-    """Whether each row has a value."""
-    if not isinstance(feature, LookedUp):
-        return np.count_nonzero(sample.numbers[encoding.value_columns[feature.name]], axis=0) > 0
-    return sample.bags[feature.name].lengths > 0
-
-
 def empty_features(encoding: Encoding, train: Batch) -> Iterator[Finding]:
     for feature in encoding.features:
-        filled = _filled(encoding, feature, train)
+        filled = has_value(encoding, feature, train)
         constant = feature.name in encoding.singles and filled.all() and not np.ptp(train.bags[feature.name].ids)
         if constant or not filled.any():
             yield Finding(
@@ -70,7 +32,7 @@ def empty_features(encoding: Encoding, train: Batch) -> Iterator[Finding]:
 
 def shifts(encoding: Encoding, train: Batch, valid: Batch) -> Iterator[Finding]:
     for feature in encoding.features:
-        filled = [_filled(encoding, feature, sample) for sample in (train, valid)]
+        filled = [has_value(encoding, feature, sample) for sample in (train, valid)]
         what = None
         if _distance(*filled) > _SHIFT or (
             filled[0].any() and not filled[1].any() and filled[0].mean() * len(valid) > 20

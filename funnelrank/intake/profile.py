@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from funnelrank.intake.signals import distinct_in_all, key_codes, number_codes
+from funnelrank.intake.signals import distinct_in_all
 from funnelrank.parquet.columns import (
     BadColumn,
     as_keys,
@@ -64,13 +64,6 @@ class Profile:
     def places_in(self, values: pa.Array) -> np.ndarray:
         """Each item's place among `values`, or -1."""
         return np.asarray(pc.index_in(self.items, values).fill_null(-1))
-
-    def codes(self, as_number: bool) -> np.ndarray:
-        if self.is_list:
-            return key_codes(self.lengths)
-        if as_number:
-            return number_codes(self.by_row(self.items.to_numpy(), np.nan))
-        return self.by_row(self.places_in(self.counted[0]) + 1, 0)
 
 
 def profile_columns(manifest: Manifest) -> tuple[dict[str, Profile], dict[str, str]]:

@@ -7,6 +7,7 @@ from funnelrank.features.encoding import NO_FEATURES, Encoder, measuring_encoder
 from funnelrank.features.fit import fit_encoding, fit_features, require_labels
 from funnelrank.intake import features, footers, funnel, tables
 from funnelrank.intake.findings import Finding, noting, worst_first
+from funnelrank.intake.leaks import find_leaks
 from funnelrank.intake.speed import stream_speed
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
@@ -63,7 +64,7 @@ def _check_features(job: Job, train: Manifest, valid: Manifest | None, labelled:
     share = len(sample) / train.rows
     findings += [*features.empty_features(encoding, sample), *tables.small_tables(encoding, sample, share)]
     if labelled:
-        findings += features.leaks(job, encoding, sample)
+        findings += find_leaks(job, encoding, sample)
     if valid:
         held_out = encoder.sample(valid)
         findings += [*features.shifts(encoding, sample, held_out), *features.shared_rows(sample, held_out, share)]

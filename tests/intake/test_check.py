@@ -123,26 +123,6 @@ def test_orphan_events(logs):
     assert 'warning orphans: task "buy": ' in found(logs)
 
 
-def test_features_that_give_a_label_away(logs):
-    assert found(logs, "features.spend=number").startswith(
-        'error leak: feature "spend" gives away the label of task "buy"'
-    )
-    rewrite(logs, ALL, dwell=lambda table: table["click"].to_numpy() * (table["hour"].to_numpy() % 3))
-    assert found(logs, "features.dwell=number").startswith('warning leak: feature "dwell" may give away')
-
-
-def test_a_history_that_was_joined_after_the_click(logs):
-    def seen(table):
-        return [
-            [1, item if click else 2]
-            for item, click in zip(*table.select(["item_id", "click"]).to_pydict().values(), strict=True)
-        ]
-
-    rewrite(logs, ALL, seen=seen)
-    history = "features.seen={type: sequence, table: item_id, query: item_id}"
-    assert found(logs, history).startswith('error leak: whether feature "seen" holds "item_id" gives away')
-
-
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [

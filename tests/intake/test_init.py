@@ -66,15 +66,15 @@ def test_each_column_gets_its_type(draft):
     "comment",
     [
         *("row: a row key", "request: a row key", "version: constant", "at_ms: a raw timestamp", "at: a raw timestamp"),
-        *("buy: gives bought away", "extras: map<", "dt: names the day's partition"),
+        *("extras: map<", "dt: names the day's partition"),
     ],
 )
 def test_what_is_left_out_has_its_reason(draft, comment):
     assert f"  #   {comment}" in draft
 
 
-def test_a_price_that_settles_the_spend_of_a_purchase_is_kept_with_a_note(draft):
-    assert re.search(r"price: +{type: number}  # AN OUTCOME\? may give spend away", draft)
+def test_an_outcome_is_a_comment_with_its_evidence(draft):
+    assert re.search(r"  # buy: {type: category, trusted: true}  # it is at rest unless .CLICK. happened", draft)
 
 
 def test_labels_get_their_kind_and_their_parent(draft):

@@ -1,0 +1,152 @@
+"""Finds the features that seem to be outcomes: what is logged only after the ranking was made."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from funnelrank.errors import listing
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import MISSING
+from funnelrank.intake.findings import Finding
+from funnelrank.intake.outcome_names import names_an_outcome
+from funnelrank.intake.separation import Classes, auc
+from funnelrank.intake.views import View, views_of
+from funnelrank.job.schema import Job
+
+_GIVES_AWAY = 0.99
+_STRONG = 0.9
+_FEWEST_TELLING_ROWS = 50
+_MOST_STRAYS = 0.02
+_FEWEST_PAIRS = 100
+_MOST_CHANGES_IN_A_PROPERTY = 0.25
+
+
+def find_leaks(job: Job, encoding: Encoding, sample: Batch) -> list[Finding]:
+    """`sample` is of the training rows, with their labels."""
+    found = suspects(job, encoding, sample)
+    sources = {feature.name: feature.source for feature in encoding.features}
+    findings = []
+    for name, evidence in found.items():
+        others = listing((f'"{other}"' for other in found if other != name), 20)
+        message = (
+            f'feature "{name}" seems to be an outcome, which would make every metric false: {evidence}. Remove it. '
+            f"If its value is known before the ranking is made, set features.{sources[name]}.trusted: true."
+        )
+        first_of_several = others and not findings  # `train` shows only that one
+        findings.append(Finding("error", "leak", message + (f" Also suspect: {others}." if first_of_several else "")))
+    return findings
+
+
+def suspects(job: Job, encoding: Encoding, sample: Batch) -> dict[str, str]:
+    """Each suspect that is not `trusted`, with the evidence against it."""
+    search = _Search(job, encoding, sample)
+    found: dict[str, str] = {}
+    for view in search.views:
+        if view.feature.name not in found and (evidence := search.plain_evidence(view)):
+            found[view.feature.name] = evidence
+    found = dict(search.beyond_the_others(set(found))) | found
+    trusted = {feature.name for feature in encoding.features if getattr(job.features[feature.source], "trusted", 0)}
+    return {name: evidence for name, evidence in found.items() if name not in trusted}
+
+
+@dataclass(frozen=True)
+class _Search:
+    job: Job
+    encoding: Encoding
+    sample: Batch
+
+    @cached_property
+    def views(self) -> list[View]:
+        features = [feature for feature in self.encoding.features if not feature.is_derived]
+        return [view for feature in features for view in views_of(self.job, self.encoding, feature, self.sample)]
+
+    @cached_property
+    def _classes(self) -> dict[str, Classes]:
+        """An honest feature may settle an amount that has a parent, as a price does a spend. So those are left out."""
+        classes = {
+            name: Classes(self.sample.own[:, at])
+            for at, (name, task) in enumerate(self.job.tasks.items())
+            if not (task.given and task.kind == "amount")
+        }
+        return {name: each for name, each in classes.items() if each.are_enough}
+
+    def plain_evidence(self, view: View) -> str | None:
+        """What one view shows by itself."""
+        subject, best = view.what.format("it"), (0.0, "")
+        for task, classes in self._classes.items():
+            counts = classes.counts(view.codes)
+            best = max(best, (auc(counts), task))
+            if best[0] >= _GIVES_AWAY:
+                return f'{subject} alone predicts "{task}" with an AUC of {best[0]:.3f}'
+            if shares := self._at_rest_unless_high(view, counts.sum(axis=0)):
+                return f'{subject} is at rest unless "{task}" happened: {shares}'
+        named = names_an_outcome(view.feature.name, (task.label.column for task in self.job.tasks.values()))
+        if named == "no" or view.what != "{}":
+            return None
+        if best[0] >= _STRONG:
+            return f'its name says so, and alone it predicts "{best[1]}" with an AUC of {best[0]:.3f}'
+        if named == "maybe" or (owners := self._owners(view)):
+            return None
+        if owners is not None:
+            return f"its name says so, and it is no property of {listing(self._pairs)}"
+        resting = np.isin(view.codes, view.blank).mean()
+        return f"its name says so, and it is at rest on {resting:.1%} of rows" if resting > 0.5 else None
+
+    def _at_rest_unless_high(self, view: View, counts: np.ndarray) -> str | None:  # [class, code]
+        """A later step of the funnel is blank on all but a few stray low rows, and filled on some high ones."""
+
+        def telling(rest: np.ndarray) -> str | None:
+            low, high = counts.sum(axis=1) - counts[:, rest[rest < counts.shape[1]]].sum(axis=1)
+            by_chance = high * counts[0].sum() / counts[1].sum()  # the low rows that would be filled too
+            if min(high, by_chance) < _FEWEST_TELLING_ROWS or low > _MOST_STRAYS * by_chance:
+                return None
+            return f"it is set on {high:,} sampled rows where it did, and on {low:,} where it did not"
+
+        # Any usual value may stand for "nothing", but not a person's: a child's household says "never married".
+        usual = telling(counts[0].argmax(keepdims=True))
+        return telling(view.blank) or (usual if usual and self._owners(view) == [] else None)
+
+    def beyond_the_others(self, found: set[str]) -> Iterator[tuple[str, str]]:
+        """The views with which a small tree is all but perfect, and without which it is far from that."""
+        views = [view for view in self.views if view.feature.name not in found]
+        for task, classes in self._classes.items() if self._pairs else ():
+            strong = [view for view in views if auc(classes.counts(view.codes)) >= _STRONG and self._owners(view) == []]
+            others = [view.codes for view in views if all(view.feature is not each.feature for each in strong)]
+            for view in strong:
+                if (with_it := classes.tree_auc(view.codes, others, 2)) >= _GIVES_AWAY and (
+                    without := classes.tree_auc(np.zeros_like(view.codes), others, 3)
+                ) < _STRONG:
+                    yield (
+                        view.feature.name,
+                        f'a small tree predicts "{task}" with an AUC of {with_it:.3f} with it and {without:.3f} '
+                        f"without, and it is no property of {listing(self._pairs)}",
+                    )
+
+    @cached_property
+    def _pairs(self) -> dict[str, np.ndarray]:
+        """For each id that recurs, such as the user's and the item's: [2, pairs] of rows that share a value."""
+        pairs = {}
+        for feature in self.encoding.features:
+            if self.job.features[feature.source].type == "id" and feature.name in self.sample.singles:
+                ids = self.sample.ids[self.sample.singles[feature.name]]
+                order = np.argsort(ids, kind="stable")
+                rows = np.stack([order[:-1], order[1:]])
+                rows = rows[:, (ids[rows[0]] == ids[rows[1]]) & (ids[rows[0]] != MISSING)]
+                is_mostly_one = (
+                    np.mean(ids == ids[order[len(ids) // 2]]) > 0.5
+                )  # as an order's id is: itself an outcome
+                if rows.shape[1] >= _FEWEST_PAIRS and not is_mostly_one:
+                    pairs[feature.name] = rows
+        return pairs
+
+    def _owners(self, view: View) -> list[str] | None:
+        """The ids within which the view changes far less than between any two rows. None, if no id could show it."""
+        if not self._pairs:
+            return None
+        shares = np.bincount(view.codes) / len(view.codes)
+        by_chance = 1 - shares @ shares
+        changes = {name: np.mean(view.codes[rows[0]] != view.codes[rows[1]]) for name, rows in self._pairs.items()}
+        return [name for name, share in changes.items() if share <= _MOST_CHANGES_IN_A_PROPERTY * by_chance]

@@ -1,0 +1,37 @@
+"""Whether a column's name says that it is what came of an impression."""
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+_EVENTS = set(
+    "bought click clicked conversion converted dislike disliked dwell favorited favourited follow followed forward "  # noqa: SIM905
+    "forwarded hate label like liked outcome playtime purchase purchased refund refunded watched watchtime".split()
+)
+# Alone, each of these may as well describe a user or an item, as `rating` and `spend` often do.
+_MAYBE_EVENTS = set(
+    "basket buy call cart checkout collect comment commented complete completed completion download enter favorite "  # noqa: SIM905
+    "favourite finish finished gmv install open opened order ordered paid play played rating read revenue save saved "
+    "share shared skip skipped spend stars stay target view viewed visit watch".split()
+)
+# A name with any other word, such as `last`, `count`, `7d` or `user`, is taken to tell of the past.
+_QUALIFIERS = set(
+    "actual add added amount at did duration effective flag has ind is long ms page pct percent post profile ratio s "  # noqa: SIM905
+    "sec seconds secs time timestamp to true ts valid value was".split()
+)
+
+
+def names_an_outcome(column: str, labels: Iterable[str]) -> Literal["yes", "maybe", "no"]:
+    """`labels` are the labels' columns: beside a label `connect`, `connect_seconds` is an outcome."""
+    words = _words(column)
+    subjects = [set(_words(label)) - _QUALIFIERS for label in labels]
+    events = _EVENTS.union(_MAYBE_EVENTS, *(each for each in subjects if len(each) == 1))
+    if not (subject := set(words) - _QUALIFIERS) or not subject <= events:
+        return "no"
+    return "yes" if len(words) > 1 or subject <= _EVENTS else "maybe"
+
+
+def _words(column: str) -> list[str]:
+    """Of `play_time_ms`, `playTimeMs` or `log.Play Time`. A length, as in `view_3s`, is left as its unit."""
+    field = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column.rpartition(".")[2]).lower()
+    return re.findall(r"[^\W_]+", re.sub(r"\d+(?=s\b)", "", field))

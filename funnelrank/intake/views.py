@@ -1,0 +1,72 @@
+"""Each way in which a feature might give a label away, reduced to a small whole number for each sampled row."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoding
+from funnelrank.features.keymaps import MISSING, UNKNOWN, Vocabulary
+from funnelrank.features.types.base import FeatureType, LookedUp
+from funnelrank.features.types.number import fit_edges
+from funnelrank.job.schema import Job
+
+_BINS = 256
+_NUMBERS_FOR_EDGES = 2**14
+_BLANK = re.compile(r"|0|-1|f|false|n|n/a|nan|no|no[ _-].*|none|null", re.I)
+
+
+@dataclass(frozen=True)
+class View:
+    feature: FeatureType
+    what: str
+    """A sentence's subject, with `{}` for the feature."""
+    codes: np.ndarray
+    """Equal where the values are alike. A number's rise with it."""
+    blank: np.ndarray
+    """The codes that say that nothing happened: of null, zero, false or an empty list."""
+
+
+def has_value(encoding: Encoding, feature: FeatureType, sample: Batch) -> np.ndarray:
+    if not isinstance(feature, LookedUp):
+        return np.asarray(sample.numbers[encoding.value_columns[feature.name]].any(axis=0))
+    return sample.bags[feature.name].lengths > 0
+
+
+def views_of(job: Job, encoding: Encoding, feature: FeatureType, sample: Batch) -> Iterator[View]:
+    present, first = has_value(encoding, feature, sample), np.zeros(1, int)
+    if not present.any():
+        return
+    if isinstance(feature, LookedUp):
+        bags = sample.bags[feature.name]
+        if feature.width:
+            numbers = sample.numbers[encoding.value_columns[feature.name]][0]
+            yield View(feature, "{}", _number_codes(numbers, present), np.arange(2))
+        elif feature.lookup == "single":
+            yield _keys(encoding, feature, sample.ids[sample.singles[feature.name]])
+        else:
+            yield View(feature, "the length of {}", _number_codes(bags.lengths, present), first)
+        if query := job.features[feature.source].query:  # as it does, if the history was joined after the event
+            rows = bags.rows
+            held = np.bincount(rows[bags.ids == sample.bags[query].firsts[rows]], minlength=len(sample)) > 0
+            yield View(feature, f"whether {{}} holds the row's {query}", held.astype(np.int32), first)
+    if not present.all():
+        yield View(feature, "whether {} has a value", present.astype(np.int32), first)
+
+
+def _number_codes(numbers: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """0 for what is missing, 1 for the lowest value, and then fine quantile bins."""
+    known = numbers[present]
+    bins = np.searchsorted(fit_edges(known[:: len(known) // _NUMBERS_FOR_EDGES + 1], _BINS), numbers)
+    return np.where(present, np.where(numbers == known.min(), 1, bins + 2), 0).astype(np.int32)
+
+
+def _keys(encoding: Encoding, feature: LookedUp, ids: np.ndarray) -> View:
+    rows, codes, counts = np.unique(ids, return_inverse=True, return_counts=True)
+    if isinstance(table := encoding.tables[feature.table], Vocabulary):
+        blank = [row for row, value in enumerate(table.values, UNKNOWN + 1) if _BLANK.fullmatch(str(value))]
+    else:  # a hash hides the value, but only a stand-in for "none" is the id of most rows
+        blank = rows[counts > len(ids) / 2].tolist()
+    return View(feature, "{}", codes.astype(np.int32), np.flatnonzero(np.isin(rows, [MISSING, *blank])))
