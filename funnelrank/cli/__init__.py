@@ -3,18 +3,20 @@
 import gc
 import sys
 
+import typer
+
 from funnelrank.cli.commands import app
 from funnelrank.console import log_to_stderr
 from funnelrank.errors import Error, Stopped
 from funnelrank.launch import is_follower
 
 
-def main() -> None:
+def main(commands: typer.Typer = app) -> None:
     # Importing torch makes many lasting objects, which the collector would walk again and again, and at exit.
     gc.set_threshold(100_000)
     log_to_stderr()
     try:
-        app(prog_name="funnelrank")
+        commands(prog_name="funnelrank")
     except Error as error:
         if not is_follower():
             print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)

@@ -1,5 +1,8 @@
 """Gathers the commands, in the order of the help."""
 
+from importlib import metadata
+from typing import Annotated
+
 import typer
 
 from funnelrank.cli import drafting, measuring, releasing, training
@@ -13,3 +16,16 @@ app = typer.Typer(
 )
 for subject in (drafting, training, measuring, releasing):
     app.add_typer(subject.app)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"funnelrank {metadata.version('funnelrank')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass

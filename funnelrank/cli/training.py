@@ -39,7 +39,7 @@ def plan(
 def simulate(
     rows: Annotated[int, typer.Option(metavar="N", help="How many rows.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    scenario: Annotated[str, typer.Option(help="shop, feed or sales.")] = "shop",
+    scenario: Annotated[str, typer.Option(help="shop, feed, sales or search.")] = "shop",
     seed: Annotated[int, typer.Option(help="Draws other rows from the same world.")] = 0,
     days: Annotated[int | None, typer.Option(metavar="N", help="Write a partition for each day.")] = None,
 ) -> None:

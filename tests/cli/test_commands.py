@@ -3,7 +3,9 @@ import os
 import pty
 import re
 import subprocess
+import tomllib
 from contextlib import suppress
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -106,3 +108,9 @@ def test_simulate_and_evaluate_refuse_a_folder_of_other_things(tmp_path):
     ]:
         done = run(*arguments)
         assert done.returncode == 2 and message in done.stderr
+
+
+def test_version_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    done = run("--version")
+    assert (done.returncode, done.stdout) == (0, f"funnelrank {project['version']}\n")
