@@ -14,21 +14,27 @@ from pydantic_core import ErrorDetails
 from funnelrank.errors import UserError
 from funnelrank.job import syntax
 from funnelrank.job.schema import Job
-from funnelrank.job.section import Mistake
+from funnelrank.job.section import Mistake, Section
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
 T = TypeVar("T")
+S = TypeVar("S", bound=Section)
 MAX_BYTES = 2**19
 _MOST_PROBLEMS = 20
 
 
 def load_job(job: JobLike, overrides: Iterable[str] = ()) -> Job:
     """`job` is a job file's path or its contents; each override is `dotted.key=value`."""
-    overrides = list(overrides)
-    if isinstance(job, Mapping):
-        return checked(TypeAdapter(Job), _shallow(overridden(job, overrides), "the job"), "the job")
-    origin, text = os.fspath(job), _read(job)
-    values = _shallow(overridden(parse_job(text, origin), overrides), origin)
+    return load(Job, job, overrides)
+
+
+def load(schema: type[S], source: JobLike, overrides: Iterable[str]) -> S:
+    """A job, or another document that is written as one is, such as a recipe."""
+    overrides, what = list(overrides), schema.__name__.lower()
+    if isinstance(source, Mapping):
+        return checked(TypeAdapter(schema), _shallow(overridden(source, overrides), f"the {what}"), f"the {what}")
+    origin, text = os.fspath(source), _read(source, what)
+    values = _shallow(overridden(_mapping(schema, text, origin), overrides), origin)
     lines = cache(lambda: syntax.line_finder(text))
     keys = [override.partition("=")[0] + "." for override in overrides]
 
@@ -37,18 +43,23 @@ def load_job(job: JobLike, overrides: Iterable[str] = ()) -> Job:
         from_override = any(dotted.startswith(key) or key.startswith(dotted) for key in keys)
         return origin if from_override or not path else f"{origin}, line {lines()(path)}"
 
-    return checked(TypeAdapter(Job), values, place)
+    return checked(TypeAdapter(schema), values, place)
 
 
-def _read(path: str | os.PathLike[str]) -> bytes:
+def as_written(job: JobLike) -> dict[str, Any]:
+    """The job's own keys, with no default filled in."""
+    return dict(job) if isinstance(job, Mapping) else parse_job(_read(job, "job"), os.fspath(job))
+
+
+def _read(path: str | os.PathLike[str], what: str) -> bytes:
     try:
         with open(path, "rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"{path}: cannot read the job file: {error.strerror}.") from error
+        raise UserError(f"{path}: cannot read the {what} file: {error.strerror}.") from error
     if len(text) > MAX_BYTES:
         raise UserError(
-            f"{path}: is over {MAX_BYTES // 1024} KiB, the limit for a job file. Name many columns with one "
+            f"{path}: is over {MAX_BYTES // 1024} KiB, the limit for a {what} file. Name many columns with one "
             "`columns` pattern, and many files with their folder."
         )
     return text
@@ -66,9 +77,16 @@ def _shallow(values: T, origin: str) -> T:
 
 
 def parse_job(text: str | bytes, origin: str) -> dict[str, Any]:
+    return _mapping(Job, text, origin)
+
+
+def _mapping(schema: type[Section], text: str | bytes, origin: str) -> dict[str, Any]:
     values = _parse(text, origin)
     if not isinstance(values, dict):
-        raise UserError(f"{origin}: a job file is a mapping with the keys run, data, features and tasks.")
+        *keys, last = (key for key, field in schema.model_fields.items() if field.is_required())
+        raise UserError(
+            f"{origin}: a {schema.__name__.lower()} file is a mapping with the keys {', '.join(keys)} and {last}."
+        )
     return values
 
 
