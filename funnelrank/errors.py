@@ -16,6 +16,10 @@ class UserError(Error):
     exit_code = 2
 
 
+class Diverged(Error):
+    """Too many steps were not finite."""
+
+
 class Stopped(Error):
     """A signal ended the work early. A training run has taken a checkpoint."""
 

@@ -1,10 +1,8 @@
 """The tables and the dense model together, on one worker."""
 
 import logging
-import os
 import socket
 from collections import Counter
-from pathlib import Path
 
 import torch
 
@@ -17,8 +15,8 @@ from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.inputs import Inputs
+from funnelrank.models.memory import host_memory, ranker_within
 from funnelrank.models.objective import Objective
-from funnelrank.models.ranker import Ranker
 from funnelrank.stream.pool import default_threads
 from funnelrank.workers.team import Team
 
@@ -28,11 +26,18 @@ log = logging.getLogger(__name__)
 class Network:
     """The tables are allocated, and hold nothing until they are initialised or loaded."""
 
-    def __init__(self, job: Job, encoding: Encoding, team: Team, by_item: bool = False) -> None:
-        """`by_item` looks every sequence up item by item, as a bundle does, even one that a table could pool."""
+    def __init__(
+        self, job: Job, encoding: Encoding, team: Team, by_item: bool = False, training_rows: int | None = None
+    ) -> None:
+        """`by_item` looks every sequence up item by item, as a bundle does, even one that a table could pool.
+
+        `training_rows` is this worker's batch, if the network is to be trained.
+        """
         self.job, self.encoding, self.team = job, encoding, team
         self.objective = Objective(job.graph, encoding.label_means)
-        self.ranker = team.alone(lambda: Ranker(job, encoding)).to(team.device)
+        own = _cluster(team, team.device)
+        memory = own.device_memory or own.host_memory
+        self.ranker = team.alone(lambda: ranker_within(job, encoding, memory, training_rows)).to(team.device)
         device = torch.device("cpu") if _tables_stay_on_host(job.embeddings.placement, team) else team.device
         cluster = _cluster(team, device)
         plan = team.lead(lambda: plan_tables(job, encoding, cluster, by_item))
@@ -76,15 +81,8 @@ def _tables_stay_on_host(placement: str, team: Team) -> bool:
     return True
 
 
-def _machine() -> tuple[str, int]:
-    """This worker's host and its memory in bytes; or those of its container, which may have less."""
-    limits = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
-    allowed = [int(text) for file in limits if file.exists() and (text := file.read_text().strip()).isdigit()]
-    return socket.gethostname(), min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *allowed])
-
-
 def _cluster(team: Team, device: torch.device) -> Cluster:
-    machines = team.each(_machine)
+    machines = team.each(lambda: (socket.gethostname(), host_memory()))
     neighbours = Counter(host for host, _ in machines)
     counts = set(neighbours.values())
     gpu_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0

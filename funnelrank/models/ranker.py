@@ -49,7 +49,8 @@ class _Head(nn.Module):
 
 
 class Ranker(nn.Module):
-    def __init__(self, job: Job, encoding: Encoding) -> None:
+    def __init__(self, job: Job, encoding: Encoding, is_outline: bool = False) -> None:
+        """An outline has only the shapes: it is not initialised, and a user's own modules are not built."""
         super().__init__()
         self._graph, self._means = job.graph, encoding.label_means
         self.encoder = FeatureEncoder(job, encoding)
@@ -60,7 +61,8 @@ class Ranker(nn.Module):
             name: _Head(job, name, self._means[name], self.structure.outputs[name], bias) for name in job.tasks
         }
         self.heads = Named("task", self._heads)
-        initialise(self, job.run.seed)
+        if not is_outline:
+            initialise(self, job.run.seed)
         self.plugins = [each for each in self.modules() if isinstance(each, Plugin)]
 
     def forward(self, inputs: Inputs) -> Outputs:

@@ -9,7 +9,7 @@ from funnelrank.embeddings.planning import RESERVED, Cluster
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
-from funnelrank.models.ranker import Ranker
+from funnelrank.models.memory import COPIES_IN_TRAINING, ranker_within
 
 _UNLIMITED = 2**60  # the hosts' memory is an answer here, and not a question
 _MOST_GPUS = 1024
@@ -22,13 +22,8 @@ def capacity(job: Job, encoding: Encoding, gpus: int, gpus_per_node: int, gpu_me
         cluster = replace(cluster, device="cpu", device_memory=0)
     if not (parts := _fitted(job, encoding, cluster)):
         raise UserError(_what_would_fit(job, encoding, cluster, gpus_per_node))
-    dense = sum(each.nbytes for each in Ranker(job, encoding).parameters())
-    beside = 6 * dense  # weights, their average, Adam's two moments, and the gradients: by layer, and in one buffer
-    if beside > RESERVED * gpu_memory:
-        raise UserError(
-            f"model: the dense model takes {beside / _GIB:.3g} GiB on each GPU, and {RESERVED * gpu_memory / _GIB:.3g} "
-            "are kept for it and its activations. Use narrower layers, fewer experts, or larger GPUs."
-        )
+    dense = sum(each.nbytes for each in ranker_within(job, encoding, RESERVED * gpu_memory, 0).parameters())
+    beside = COPIES_IN_TRAINING * dense
     workers = [{"gpu_bytes": beside, "host_bytes": 0} for _ in range(gpus)]
     for part in parts:
         workers[part.worker]["gpu_bytes"] += part.on_gpu

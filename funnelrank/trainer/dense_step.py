@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funnelrank.embeddings.lookup import Lookup
+from funnelrank.embeddings.packing import Unpacked
 from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.inference.network import Network
 from funnelrank.models.gates import Weighing
@@ -19,6 +20,7 @@ from funnelrank.trainer import onednn
 from funnelrank.trainer.balancers import BALANCERS
 from funnelrank.trainer.balancers.base import Signals, State
 from funnelrank.trainer.dense_optimizer import DenseOptimizer
+from funnelrank.trainer.health import Health
 from funnelrank.trainer.reduction import sum_over_workers
 from funnelrank.trainer.repeats import Repeats
 from funnelrank.trainer.telemetry.diagnostics import gram_matrix
@@ -27,7 +29,7 @@ from funnelrank.trainer.telemetry.tally import Tally
 
 class _Forward(NamedTuple):
     losses: Tensor  # [tasks], this worker's part of each
-    has_rows: Tensor  # [tasks], on any worker
+    batch: Unpacked
     penalty: Tensor | None
     vectors: list[Tensor]
     gate_weights: list[Tensor]
@@ -39,6 +41,7 @@ class DenseStep:
         job, device = network.job, network.team.device
         self._network, self._job, self._workers = network, job, network.team.size
         self.optimizer, self.tally = DenseOptimizer(job, network.ranker), Tally(list(job.tasks), device)
+        self.health = Health(network, self.tally)
         self.gates = [each for each in network.ranker.modules() if isinstance(each, Weighing)]
         self.number = torch.zeros((), dtype=torch.int64, device=device)
         """Of the last step."""
@@ -55,7 +58,8 @@ class DenseStep:
     def __call__(self, lookup: Lookup) -> list[Tensor]:
         """Gives a gradient for each of the lookup's vectors, and then the weights of each of `gates`."""
         forward = self._forward(lookup, self.repeats)
-        active = forward.has_rows & self._balanced
+        has_rows = forward.batch.totals > 0  # [tasks], on any worker
+        active = has_rows & self._balanced
         coefficients, balance = self._weigh(forward, active)
         dense, to_vectors, losses, checksum = self._backward(forward, coefficients)
 
@@ -67,7 +71,8 @@ class DenseStep:
         self.optimizer.step(dense.nan_to_num_(0, 0, 0).mul_(factor), self.number.add_(1), kept)
         for key, value in self._balance.items():
             value.copy_(balance[key].where(active & kept, value))
-        self.tally.add(losses, coefficients, forward.has_rows, norm, ~kept)
+        self.tally.add(losses, coefficients, has_rows, norm, ~kept)
+        self.health.add(forward.batch, ~kept)
         # A zero gradient leaves a table and its accumulators as they were. TorchRec divides by the workers.
         return [*(each.nan_to_num(0, 0, 0).mul_(factor * self._workers) for each in to_vectors), *forward.gate_weights]
 
@@ -96,7 +101,7 @@ class DenseStep:
             outputs = network.ranker(inputs)
         losses = network.objective.losses(outputs, batch.labels, batch.totals)
         weights = [tapped[gate.tap].detach() for gate in self.gates]
-        return _Forward(losses, batch.totals > 0, outputs.penalty, [*vectors.values()], weights)
+        return _Forward(losses, batch, outputs.penalty, [*vectors.values()], weights)
 
     def _weigh(self, forward: _Forward, active: Tensor) -> tuple[Tensor, State]:
         """Each task's coefficient, and the balancer's next state."""
@@ -136,7 +141,7 @@ class DenseStep:
 
     def tensors(self) -> list[Tensor]:
         """All that a step changes."""
-        tally = [*self.tally.by_task.values(), *self.tally.overall.values()]
+        tally = [*self.tally.by_task.values(), *self.tally.overall.values(), *self.health.tensors]
         return [self.number, *self.optimizer.tensors, *self._balance.values(), *tally, *self._buffers()]
 
     def state(self) -> list[Shard]:

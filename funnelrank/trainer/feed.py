@@ -35,15 +35,15 @@ class Feeder:
     def batches(
         self, schedule: Schedule, steps: range, is_due: Callable[[], bool]
     ) -> Iterator[Iterator[Offer[Packed]]]:
-        """Their counts are of the rows, of each task's weight of rows, and of each task's orphans."""
+        """Their counts are of the rows, of each task's weight of rows, and of each task's orphans before sampling."""
         team, reader = self._network.team, self._encoder.reader(self._setup.train)
         rows = partial(training_rows, reader, schedule, steps, team.rank, team.size, self._setup.job.thinning)
         with streaming(rows, self._network.threads, self._offer) as offers:
             yield map(self._settled, lockstep(team, offers, self._offer([]), is_due))
 
     def _offer(self, runs: list[Batch]) -> Offer[Packed]:
-        batch = sampled(self._encoder.join(runs))
-        counts = np.concatenate([[len(batch)], self._network.objective.weights(batch), batch.orphan.sum(axis=0)])
+        batch = sampled(read := self._encoder.join(runs))
+        counts = np.concatenate([[len(batch)], self._network.objective.weights(batch), read.orphan.sum(axis=0)])
         return Offer(self._packer.pack(batch, shape := self._shape(batch), self._hints), shape, counts)
 
     def _shape(self, batch: Batch) -> Shape:

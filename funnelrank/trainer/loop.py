@@ -19,12 +19,12 @@ from funnelrank.runs.checkpoints import Progress
 from funnelrank.runs.folder import Setup
 from funnelrank.stream.schedule import Schedule
 from funnelrank.trainer.feed import Feeder
+from funnelrank.trainer.health import MOST_DROPPED_IN_A_ROW
 from funnelrank.trainer.recorder import Recorder
 from funnelrank.trainer.step import Stepper, matmul_precision
 from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use
 from funnelrank.trainer.telemetry.display import Display
 from funnelrank.trainer.telemetry.monitor import Telemetry, monitoring
-from funnelrank.trainer.telemetry.tally import MOST_DROPPED_IN_A_ROW
 from funnelrank.trainer.telemetry.tracing import Tracer
 from funnelrank.workers.team import Team
 
@@ -47,7 +47,8 @@ class _Loop:
         self._schedule = Schedule(setup.train, setup.order)
         self._last_step = job.train.epochs * self._schedule.steps_per_epoch
         self._progress = replace(recorder.saved.progress) if recorder.saved else Progress()
-        self._network = network = Network(job, setup.encoding, team)
+        rows = -(-min(job.train.batch_size, setup.train.rows) // team.size)
+        self._network = network = Network(job, setup.encoding, team, training_rows=rows)
         self._stepper = Stepper(network, self._last_step)
         dense = self._stepper.dense
         self._feed = Feeder(setup, network, dense.repeats.find if dense.repeats else None)
@@ -75,7 +76,7 @@ class _Loop:
                 self._save()
             if not self._is_done():
                 self._train()
-        if trouble := self._tally.check_health(progress.step, is_last=True):
+        if trouble := self._stepper.dense.health.check(progress.step, progress.step):
             display.say(trouble, logging.WARNING)
         if progress.step < self._last_step:
             display.say(
@@ -85,9 +86,7 @@ class _Loop:
             progress.summary() | self._tally.totals() | {"stopped_early": progress.step < self._last_step}
         )
         for task, count in summary["orphans"].items():
-            display.say(
-                f'task "{task}": {count:,} events seen whose parent did not happen were ignored (see `orphans`).'
-            )
+            display.say(f'task "{task}": {count:,} events whose parent did not happen were ignored (see `orphans`).')
         display.spent(progress.phase_seconds)
         self._recorder.finish(summary)
         self._monitor.finished()
@@ -106,13 +105,14 @@ class _Loop:
                 tracer.before(progress.step)
                 wants_gram = self._every(job.train.log_every_steps * _LINES_BETWEEN_COSINES) and len(job.tasks) > 1
                 gram = self._stepper.step(progress.step, fed.batch, following and following.batch, wants_gram)
-                self._tally.add_orphans(fed.counts[-len(job.tasks) :])
+                if self._epoch() == 1:  # later epochs read the same rows
+                    self._tally.add_orphans(fed.counts[-len(job.tasks) :])
 
                 logs = self._every(job.train.log_every_steps) or self._validation_is_due()
                 by_steps = job.checkpoint.every_steps and progress.step % job.checkpoint.every_steps == 0
                 saves = by_steps or latest.save or latest.stop
                 if logs or saves or self._every(MOST_DROPPED_IN_A_ROW):
-                    self._tally.check_health(progress.step, is_last=False)
+                    self._stepper.dense.health.check(progress.step, self._last_step)
                     clock.charge("dense")  # that waited for the GPU
                 progress.add_time(seconds := clock.take())
                 tracer.after(progress.step, is_last=latest.stop or not following)

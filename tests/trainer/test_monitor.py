@@ -82,7 +82,7 @@ def test_prometheus_has_the_runs_own_counts_and_saw_it_end(live):
     assert live.last('step_phase_seconds_sum{rank="0"}', "phase") == pytest.approx(summary["phase_seconds"], abs=0.01)
     assert live.last('lookups_total{table="user"}') == dict.fromkeys("01", EPOCHS * ROWS / 2)
     assert sum(live.last('lookups_total{table="price"}').values()) == EPOCHS * ROWS * 3 / 4
-    assert live.last("orphan_events_total", "task") == {"click": 0, ODD: EPOCHS * ROWS / 100}
+    assert live.last("orphan_events_total", "task") == {"click": 0, ODD: ROWS / 100}
     assert (live.last("epoch"), live.last("restarts_total")) == ({"0": EPOCHS}, {"0": 0})
     assert live.last("end_timestamp_seconds")["0"] > live.last("last_checkpoint_timestamp_seconds")["0"]
 

@@ -6,10 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.errors import Error, listing
-
-MOST_DROPPED_IN_A_ROW = 20
-
 
 class Tally:
     def __init__(self, tasks: list[str], device: torch.device) -> None:
@@ -28,7 +24,7 @@ class Tally:
         self.by_task["loss"] += losses.where(counted, 0)
         self.by_task["coefficient"] += coefficients.where(counted, 0)
         self.by_task["steps"] += counted
-        self.by_task["blamed"].copy_(torch.where(dropped, ~losses.isfinite(), self.by_task["blamed"]))
+        self.by_task["blamed"] += ~losses.isfinite()
         self.overall["norm"] += norm.where(~dropped, 0)
         self.overall["kept"] += ~dropped
         self.overall["dropped"] += dropped
@@ -55,20 +51,6 @@ class Tally:
         for key in ("loss", "coefficient", "steps", "norm", "kept"):
             (self.by_task | self.overall)[key].zero_()
         return result
-
-    def check_health(self, step: int, is_last: bool) -> str | None:
-        """Stops a run that has diverged. If steps were only dropped here and there, says so."""
-        if not (dropped := int(self.overall["dropped"])):
-            return None
-        blamed = [f'"{name}"' for name, bad in zip(self._tasks, self.by_task["blamed"].tolist(), strict=True) if bad]
-        cause = f"the loss of {listing(blamed)}" if blamed else "the gradient"
-        message = f"{cause} was not finite, and {dropped} of {step} steps were dropped."
-        if int(self.overall["longest"]) >= MOST_DROPPED_IN_A_ROW or (is_last and 2 * dropped > step):
-            raise Error(
-                f"Training has diverged: {message} Lower train.optimizer.lr or embeddings.lr, set "
-                "train.optimizer.clip_norm, or clip the label; then train in a new run.dir."
-            )
-        return message
 
 
 def _mean(total: float, count: float) -> float | None:
