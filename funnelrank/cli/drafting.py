@@ -17,7 +17,10 @@ app = typer.Typer()
 @app.command()
 def init(
     data: Data,
-    label: Annotated[list[str], typer.Option(metavar="COLUMN...", help="The outcomes: each COLUMN, or COLUMN=VALUE.")],
+    label: Annotated[
+        list[str],
+        typer.Option(metavar="COLUMN...", help="The outcomes: each COLUMN, COLUMN=VALUE or 'COLUMN>=NUMBER'."),
+    ],
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,  # as in --label click buy
 ) -> None:
     """Print a job file drafted from the data."""

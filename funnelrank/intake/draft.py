@@ -10,13 +10,14 @@ from funnelrank.errors import UserError, listing
 from funnelrank.features.encoding import Encoder, require_columns
 from funnelrank.features.fit import fit_features
 from funnelrank.intake.draft_features import DraftFeatures, draft_features
-from funnelrank.intake.draft_tasks import DraftTask, draft_task, parent_of
+from funnelrank.intake.draft_tasks import DraftTask, draft_task, parent_of, split_label
 from funnelrank.intake.leaks import suspects
 from funnelrank.intake.partitions import calendar
 from funnelrank.intake.profile import Profile, profile_columns
 from funnelrank.job.load import load_job, parse_job
 from funnelrank.job.syntax import inline
 from funnelrank.parquet.manifest import Manifest
+from funnelrank.storage import locate
 
 _VALID_SHARE = 0.15
 # Those that GAUC is usually measured within, the most usual first.
@@ -27,7 +28,7 @@ Entry = tuple[dict[str, Any], str | None]
 
 
 def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
-    """Each label is `COLUMN`, or `COLUMN=VALUE`."""
+    """Each label is `COLUMN`, `COLUMN=VALUE` or `COLUMN>=NUMBER`."""
     days = list(calendar(manifest).values())
     sampled, features, tasks = _draft_sections(manifest, labels, days)
 
@@ -85,7 +86,7 @@ def _tasks(
     """The tasks, and the columns that they read."""
     tasks, columns = {}, set()
     for label in dict.fromkeys(labels):
-        column, equals, value = (label, "", "") if manifest.has(label) else label.partition("=")
+        column, comparison, value = (label, "", "") if manifest.has(label) else split_label(label)
         require_columns(manifest, {column: "--label"}, [column])
         known = column if column in profiles or column in refused else column.lower()
         if known not in profiles:
@@ -93,7 +94,7 @@ def _tasks(
         name = re.sub(r"\W+", "_", label).strip("_") or label
         if name in tasks:
             raise UserError(f'--label: two labels would both be called "{name}". Draft one, and add the other by hand.')
-        tasks[name] = draft_task(column, profiles[known], value if equals else None)
+        tasks[name] = draft_task(column, profiles[known], comparison, value)
         columns.add(known)
     return tasks, columns
 
@@ -119,8 +120,16 @@ def _sources(path: str, days: list[dict[str, str]]) -> object:
     return sources if len(sources) > 1 else sources[0]
 
 
+def _valid_beside(path: str) -> str | None:
+    """`logs/valid` for `logs/train`, and likewise for `train.parquet`, if it is there."""
+    valid, renamed = re.subn(r"(^|/)train(\.parquet)?/*$", r"\1valid\2", path)
+    return valid if renamed and (locate(valid).is_file() or locate(valid).entries()) else None
+
+
 def _data_lines(path: str, days: list[dict[str, str]], features: DraftFeatures) -> Iterator[str]:
-    if len(days) > 1:
+    if valid := _valid_beside(path):
+        yield from (_line("train", path), _line("valid", valid))
+    elif len(days) > 1:
         held = max(round(_VALID_SHARE * len(days)), 1)
         yield _line("train", _sources(path, days[:-held]))
         yield _line("valid", _sources(path, days[-held:]), f"the last {held} of {len(days)} days")

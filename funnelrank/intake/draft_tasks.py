@@ -1,5 +1,7 @@
 """Drafts the `tasks` section: each label's kind, and the step that it follows."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,30 +32,69 @@ class DraftTask:
         return int((self.labels > 0).sum())
 
 
-def draft_task(column: str, profile: Profile, value: str | None) -> DraftTask:
-    """`value` is the one that counts as an event, where the user named it."""
-    values, counts = profile.counted
-    if profile.is_list or profile.kind == "time" or len(values) < 2:
-        found = "lists" if profile.is_list else "times" if profile.kind == "time" else "fewer than two values"
+def split_label(label: str) -> tuple[str, str, str]:
+    """The column, and any comparison and value: `rating>=4` is `("rating", ">=", "4")`."""
+    found = re.fullmatch(r"(.+?) *([<>!=]=|[<>=]) *(.*)", label)
+    return (found[1], found[2], found[3]) if found else (label, "", "")
+
+
+def draft_task(column: str, profile: Profile, comparison: str, value: str) -> DraftTask:
+    if profile.is_list or not len(profile.items):
+        found = "lists" if profile.is_list else "no value"
         raise UserError(f'--label: "{column}" holds {found} in the sampled rows. Name a column of outcomes.')
-    label: dict[str, Any] = {"column": column, **({"optional": True} if profile.optional else {})}
-    kind = {}
-    if value is not None or profile.kind == "text" or (len(values) == 2 and 0 not in values.to_pylist()):
+    keys, by_item = _label_keys(column, profile, comparison, value)
+    labels, notes = profile.by_row(by_item, np.nan), []
+    if (by_item == 1).all() and not profile.optional and np.isnan(labels).any():  # as a left join leaves it
+        keys["missing"], labels = 0, np.nan_to_num(labels)
+        notes.append("a null is taken as no event")
+    elif nulls := np.isnan(labels).mean():
+        notes.append(f"{nulls:.1%} are null, and do not count")
+    if np.nanmin(labels) == np.nanmax(labels):
+        raise UserError(
+            f'--label: "{column}{comparison}{value}" is the same in all sampled rows, so there is nothing to learn. '
+            "Name an outcome that only some rows have."
+        )
+    is_binary = np.isin(by_item, (0, 1)).all()
+    kind = {} if is_binary else {"kind": "rate" if by_item.max() <= 1 else "amount"}
+    notes.insert(0, f"{np.nanmean(labels):.2%} of rows" if is_binary else f"mean {np.nanmean(labels):.4g}")
+    keys |= {"optional": True} if profile.optional else {}
+    return DraftTask({"label": {"column": column, **keys} if keys else column, **kind}, labels, "; ".join(notes))
+
+
+def _label_keys(column: str, profile: Profile, comparison: str, value: str) -> tuple[dict[str, Any], np.ndarray]:
+    """What the label says beside its column, and the label of each of the column's values."""
+    values, counts = profile.counted
+    if comparison not in ("", "=", "=="):
+        least = _least(column, profile, comparison, value)
+        return {"at_least": least}, profile.items.to_numpy() >= least
+    if profile.kind == "time":  # the event's own time
+        return {"at_least": 0}, np.ones(len(profile.items))
+    if comparison or profile.kind == "text" or (len(values) == 2 and 0 not in values.to_pylist()):
         shown = _readable(column, values)
-        event = _named(column, value, shown) if value is not None else _likely_event(column, shown, counts)
-        label["equals"] = shown[event]
-        labels = profile.by_row(profile.places_in(values) == event, np.nan)
-    else:
-        labels, numbers = profile.by_row(profile.items.to_numpy(), np.nan), values.to_numpy()
-        if numbers[0] < 0 or np.isinf(numbers[-1]):
-            raise UserError(
-                f'--label: "{column}" runs from {numbers[0]:g} to {numbers[-1]:g}, but a label is finite and not '
-                f"negative. Name the value that counts, as in --label {column}={numbers[-1]:g}, or mend the column."
-            )
-        if numbers.tolist() != [0, 1]:
-            kind = {"kind": "rate" if numbers[-1] <= 1 else "amount"}
-    note = f"mean {np.nanmean(labels):.4g}" if kind else f"{np.nanmean(labels):.2%} of rows"
-    return DraftTask({"label": label if len(label) > 1 else column, **kind}, labels, note)
+        event = _named(column, value, shown) if comparison else _likely_event(column, shown, counts)
+        return {"equals": shown[event]}, profile.places_in(values) == event
+    if (numbers := values.to_numpy())[0] < 0 or np.isinf(numbers[-1]):
+        raise UserError(
+            f'--label: "{column}" runs from {numbers[0]:g} to {numbers[-1]:g}, but a label is finite and not '
+            f"negative. Name the value that counts, as in --label {column}={numbers[-1]:g}, or mend the column."
+        )
+    return {}, profile.items.to_numpy()
+
+
+def _least(column: str, profile: Profile, comparison: str, value: str) -> float:
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if profile.kind in ("integers", "floats") and math.isfinite(number):
+        if comparison == ">=":
+            return int(number) if number.is_integer() else number
+        if comparison == ">" and profile.kind == "integers":
+            return math.floor(number) + 1
+    raise UserError(
+        f'--label: "{column}{comparison}{value}" cannot be drafted for a column of {profile.kind}. Write '
+        "'COLUMN>=NUMBER' for a column of numbers, or COLUMN=VALUE."
+    )
 
 
 def _readable(column: str, values: pa.Array) -> list[Any]:

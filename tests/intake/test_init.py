@@ -108,11 +108,33 @@ def test_days_may_be_partitioned_by_year_month_and_day(tmp_path):
         ("clik", 'Did you mean "click"'),
         ("colour", '--label "colour=blue"'),
         ("colour=pink", "Use one of blue, green, red"),
+        ("colour>=1", "cannot be drafted for a column of text"),
+        ("price>=cheap", "Write 'COLUMN>=NUMBER'"),
+        ("price<0.5", "Write 'COLUMN>=NUMBER'"),
+        ("price>=2", "is the same in all sampled rows"),
     ],
 )
 def test_a_label_that_cannot_be_drafted_is_explained(tmp_path, label, message):
     with pytest.raises(UserError, match=message):
         funnelrank.init(write(funnel(100), tmp_path / "a"), labels=[label])
+
+
+@pytest.mark.parametrize(("label", "least"), [("stars>=4", 4), ("stars >= 3.5", 3.5), ("stars>3", 4)])
+def test_a_label_may_be_a_threshold(tmp_path, label, least):
+    file = write(funnel(100).append_column("stars", [np.arange(100) % 5 + 1]), tmp_path / "a")
+    job = syntax.parse(funnelrank.init(file, labels=[label]))
+    assert list(job["tasks"].values()) == [{"label": {"column": "stars", "at_least": least}}]
+    assert "stars" not in job["features"]
+    assert [each["events"] for each in funnelrank.check(job)["funnel"].values()] == [40]
+
+
+@pytest.mark.parametrize("suffix", ["", ".parquet"])
+def test_valid_beside_train_is_the_held_out_data(tmp_path, suffix):
+    for seed, part in enumerate(("train", "valid")):
+        for day in (1, 2):
+            write(funnel(100, seed + 2 * day), tmp_path / (part + (suffix or f"/dt=2026-0{seed + 1}-0{day}/a")))
+    data = syntax.parse(funnelrank.init(tmp_path / f"train{suffix}", labels=["click"]))["data"]
+    assert data == {part: str(tmp_path / (part + suffix)) for part in ("train", "valid")}
 
 
 def test_hillstrom_trains_from_its_draft_unedited(real_data, tmp_path, monkeypatch):

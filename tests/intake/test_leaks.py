@@ -39,7 +39,12 @@ OUTCOMES = {
     "a basket": ("x", [[1, 2] if each else [] for each in BUY], "category", "the length of it is at rest"),
     "a review's vector": ("x", [[0.5, 1.5] if each else None for each in BUY], "vector", "whether it has a value"),
     "a history joined late": ("x", np.where(CLICK, ITEM, 999)[:, None].tolist(), HISTORY, "holds the row's item"),
-    "what the label was cut from": ("x", SECONDS, "number", r"a small tree .* (0\.99\d|1\.000) with it and 0\.[45]\d+ without"),
+    "what the label was cut from": (
+        "x",
+        SECONDS,
+        "number",
+        r"a small tree .* (0\.99\d|1\.000) with it and 0\.[45]\d+ without",
+    ),
     "an event that the label does not explain": ("is_hate", NOISE < 0.01, "category", "no property of item, user"),
     "a time spent": ("dwellTimeMs", NOISE, "number", "its name says so"),
     "a rating that settles the label": ("rating", CLICK + 1.3 * NOISE, "number", "its name says so, and alone"),
