@@ -1,12 +1,13 @@
 """Runs the trainer's parts on real workers. Starting one takes seconds, so a launch can carry many jobs."""
 
+import json
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from funnelrank.errors import Error
 from funnelrank.features.encoding import Encoder
@@ -55,11 +56,18 @@ def _run_calls(calls, team):
     return results
 
 
-def stored_tensors(run, scratch, step=None):
-    """Every tensor of a checkpoint, by default the run's last, read by PyTorch's own tool."""
+def stored_tensors(run, scratch=None, step=None):
+    """Every tensor of a checkpoint, by default the run's last, read as docs/formats.md describes."""
     checkpoints = RunFolder(locate(run)).checkpoints
-    dcp_to_torch_save((checkpoints.folder(step) if step else checkpoints.latest().folder).path, scratch / "whole.pt")
-    return {name: tensor.numpy() for name, tensor in torch.load(scratch / "whole.pt").items()}
+    folder = Path((checkpoints.folder(step) if step else checkpoints.latest().folder).path)
+    tensors = {}
+    for name, entry in json.loads((folder / "checkpoint.json").read_text())["tensors"].items():
+        tensors[name] = tensor = np.zeros(entry["shape"], entry["dtype"])
+        for chunk in entry["chunks"]:
+            box = tuple(slice(at, at + size) for at, size in zip(chunk["offsets"], chunk["shape"], strict=True))
+            numbers = np.fromfile(folder / chunk["file"], tensor.dtype, tensor[box].size, offset=chunk["start"])
+            tensor[box] = numbers.reshape(chunk["shape"])
+    return tensors
 
 
 def largest_difference(one, other):

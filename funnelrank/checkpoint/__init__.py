@@ -1,1 +1,1 @@
-"""Saving and loading tensors, and warm starts."""
+"""Saving and loading tensors, from any number of workers to any other, and warm starts."""

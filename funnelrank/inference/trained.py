@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from funnelrank.checkpoint import dcp
+from funnelrank.checkpoint.loading import load
 from funnelrank.errors import Error
 from funnelrank.evaluation.slices import Slices
 from funnelrank.inference.network import Network
@@ -35,7 +35,7 @@ def load_best(network: Network, run: RunFolder, also: Callable[[Location], objec
     for _ in range(_MOST_TRIES):
         saved = team.lead(run.checkpoints.best)
         try:
-            dcp.load(network.weights(), saved.folder, team)
+            load(network.weights(), saved.folder, team)
             if also:
                 team.lead(partial(also, saved.folder))
         except Error:

@@ -1,16 +1,18 @@
 """Which checkpoints a run has. One counts only when its marker, written last, matches its files."""
 
 import logging
+import math
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
 from funnelrank.errors import Error, UserError
-from funnelrank.runs import documents
+from funnelrank.runs.documents import Damaged, Document, Format
 from funnelrank.storage import Location
 
 log = logging.getLogger(__name__)
+CHECKPOINT = Format(2, checksum_since=2)
 _MARKER = "checkpoint.json"
 T = TypeVar("T")
 
@@ -60,7 +62,7 @@ class Saved:
     progress: Progress
 
     def marker(self) -> dict[str, Any]:
-        return documents.read(self.folder / _MARKER)
+        return read_marker(self.folder)
 
     def is_pruned(self) -> bool:
         """A marker is the first file to go."""
@@ -70,6 +72,10 @@ class Saved:
         return float((self.folder / _MARKER).info().mtime.timestamp())
 
 
+def read_marker(folder: Location) -> Document:
+    return CHECKPOINT.read(folder / _MARKER)
+
+
 class Checkpoints:
     def __init__(self, folder: Location) -> None:
         self._folder = folder
@@ -77,11 +83,12 @@ class Checkpoints:
     def folder(self, step: int) -> Location:
         return self._folder / f"step-{step:09d}"
 
-    def latest(self) -> Saved | None:
-        return self._despite_pruning(self._latest)
+    def latest(self, before: float = math.inf) -> Saved | None:
+        """The one to go on from: the last that is not known to be damaged."""
+        return self._despite_pruning(lambda: self._latest(before))
 
     def best(self) -> Saved:
-        """The best by validation, or else the last."""
+        """The best by validation, or else the last. No other stands in for it."""
         return self._despite_pruning(self._best)
 
     def _despite_pruning(self, choose: Callable[[], T]) -> T:
@@ -95,29 +102,40 @@ class Checkpoints:
                 if self._marked() == before:
                     raise
 
-    def _latest(self) -> Saved | None:
+    def _latest(self, before: float) -> Saved | None:
         marked = self._marked()
-        for step in reversed(marked):
-            if saved := self._whole(step):
-                return saved
-            if self._is_marked(step):
-                log.warning("%s: a file is missing or cut short, so this checkpoint does not count.", self.folder(step))
+        for step in (step for step in reversed(marked) if step < before):
+            try:
+                saved = self._whole(step)
+            except Damaged as error:
+                if self._is_marked(step):
+                    log.warning("%s This checkpoint does not count.", error)
+                continue
+            if step != marked[-1] and saved.progress.best_step not in marked:  # it went when a damaged one beat it
+                return replace(saved, progress=replace(saved.progress, best_step=None, best_score=None))
+            return saved
         if marked:
             raise UserError(f"{self._folder}: every checkpoint is damaged. Restore one, or use another run.dir.")
         return None
 
     def _best(self) -> Saved:
-        if not (latest := self._latest()):
+        if not (marked := self._marked()):
             raise UserError(f"{self._folder.parent}: has no whole checkpoint yet. Run `funnelrank train` first.")
-        if (step := latest.progress.best_step) is None:
-            return latest
-        if not (best := self._whole(step)):
-            raise UserError(f"{self.folder(step)}: the best checkpoint is missing or damaged. Restore it from a copy.")
-        return best
+        return self._whole(read_marker(self.folder(marked[-1]))["progress"]["best_step"] or marked[-1])
 
-    def mark_whole(self, progress: Progress, facts: dict[str, Any]) -> None:
-        folder = self.folder(progress.step)
-        documents.write(folder / _MARKER, {"progress": asdict(progress), **facts, "files": _sizes(folder)})
+    def mark_whole(self, progress: Progress, contents: Document) -> None:
+        """`contents` has the size of each of the `files` that the workers wrote."""
+        self._require_files(folder := self.folder(progress.step), contents)
+        self._mark(folder, None, {"progress": asdict(progress), **contents})
+
+    def mark_again(self, progress: Progress) -> None:
+        """For a step that is already saved. Its tensors have not changed."""
+        old = (marker := self.folder(progress.step) / _MARKER).read_bytes()
+        self._mark(marker.parent, old, CHECKPOINT.decode(old, marker) | {"progress": asdict(progress)})
+
+    def _mark(self, folder: Location, old: bytes | None, marker: Document) -> None:
+        if not (folder / _MARKER).swap(old, CHECKPOINT.encode(marker).encode()):
+            raise Error(f"{folder}: was written by another job")
 
     def prune(self, progress: Progress, keep: int) -> None:
         """Keeps the last few up to the run's step, and the best. What a failed save left goes too."""
@@ -140,18 +158,14 @@ class Checkpoints:
     def _is_marked(self, step: int) -> bool:
         return (self.folder(step) / _MARKER).is_file()
 
-    def _whole(self, step: int) -> Saved | None:
+    def _whole(self, step: int) -> Saved:
         folder = self.folder(step)
         if not self._is_marked(step):
-            return None
-        try:
-            marker = documents.read(folder / _MARKER)
-        except documents.Damaged:
-            return None
-        return (
-            Saved(folder, Progress(**marker["progress"])) if marker["files"].items() <= _sizes(folder).items() else None
-        )
+            raise Damaged(f"{folder}: the checkpoint is missing. Restore it from a copy.")
+        self._require_files(folder, marker := read_marker(folder))
+        return Saved(folder, Progress(**marker["progress"]))
 
-
-def _sizes(folder: Location) -> dict[str, int]:
-    return {entry.base_name: entry.size for entry in folder.entries() if entry.is_file and entry.base_name != _MARKER}
+    def _require_files(self, folder: Location, marker: Document) -> None:
+        sizes = {entry.base_name: entry.size for entry in folder.entries()}
+        if name := next((name for name, size in marker["files"].items() if sizes.get(name) != size), None):
+            raise Damaged(f"{folder / name}: is missing or cut short. Restore it from a copy.")

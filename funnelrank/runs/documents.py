@@ -1,45 +1,69 @@
-"""The JSON documents of a run folder. Each carries the version of its format."""
+"""Stored JSON documents. Each format has a version of its own."""
 
 import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
+
+import xxhash
 
 from funnelrank.errors import UserError
 from funnelrank.storage import Location
 
-VERSION = 1
+Document = dict[str, Any]
 
 
 class Damaged(UserError):
-    """A document cannot be decoded."""
+    """What is stored is not what was written."""
+
+    @classmethod
+    def at(cls, origin: Location) -> "Damaged":
+        return cls(f"{origin}: is damaged, or was not written by funnelrank. Restore it from a copy.")
 
 
-def _damaged(origin: Location) -> Damaged:
-    return Damaged(f"{origin}: is damaged, or was not written by funnelrank. Restore it from a copy.")
+@dataclass(frozen=True)
+class Format:
+    """Raise `version` with any change that the last release would misread, or could not load."""
+
+    version: int = 1
+    checksum_since: int | None = None
+    """The first version that has a `checksum`. Any document that decides what a model predicts needs one."""
+    upgrades: Mapping[int, Callable[[Document], Document]] = field(default_factory=dict)
+    """What turns a document of each version into one of the next. New keys with defaults need none."""
+
+    def encode(self, document: Document, indent: int | None = None) -> str:
+        checksum = {"checksum": _checksum(document)} if self.checksum_since else {}
+        return json.dumps({"version": self.version, **checksum, **document}, indent=indent, allow_nan=False) + "\n"
+
+    def decode(self, text: str | bytes, origin: Location) -> Document:
+        try:
+            document = json.loads(text)
+            version = document.pop("version")
+        except (ValueError, KeyError, AttributeError, TypeError) as error:
+            raise Damaged.at(origin) from error
+        if not isinstance(version, int) or version < 1:
+            raise Damaged.at(origin)
+        if version > self.version:
+            raise UserError(
+                f"{origin}: has format version {version}, and this release reads up to {self.version}. "
+                "Upgrade funnelrank."
+            )
+        checksum = document.pop("checksum", None)
+        if (checksum or (self.checksum_since and version >= self.checksum_since)) and checksum != _checksum(document):
+            raise Damaged.at(origin)
+        for each in range(version, self.version):
+            document = self.upgrades.get(each, dict)(document)
+        return dict(document)
+
+    def read(self, file: Location) -> Document:
+        return self.decode(file.read_bytes(), file)
+
+    def write(self, file: Location, document: Document, indent: int | None = 1) -> None:
+        file.write_text(self.encode(document, indent))
 
 
-def encode(document: dict[str, Any], indent: int | None = None) -> str:
-    return json.dumps({"version": VERSION, **document}, indent=indent, allow_nan=False) + "\n"
+def _checksum(document: Document) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
 
 
-def decode(text: str, origin: Location) -> dict[str, Any]:
-    try:
-        document = json.loads(text)
-        version = document.pop("version")
-    except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise _damaged(origin) from error
-    if version != VERSION:
-        raise UserError(
-            f"{origin}: has format version {version}, and this release reads {VERSION}. Upgrade funnelrank."
-        )
-    return dict(document)
-
-
-def read(location: Location) -> dict[str, Any]:
-    try:
-        return decode(location.read_text(), location)
-    except UnicodeDecodeError:
-        raise _damaged(location) from None
-
-
-def write(location: Location, document: dict[str, Any], indent: int | None = 1) -> None:
-    location.write_text(encode(document, indent))
+read, write = Format().read, Format().write

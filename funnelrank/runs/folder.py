@@ -3,21 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
+import xxhash
 from pydantic import TypeAdapter
 
-from funnelrank.errors import UserError, listing
+from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job import syntax
 from funnelrank.job.load import checked, parse_job
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.runs import documents
 from funnelrank.runs.checkpoints import Checkpoints, Saved
 from funnelrank.runs.differences import data_differences, job_differences
+from funnelrank.runs.documents import Damaged, Format
 from funnelrank.storage import Location
+from funnelrank.storage.outputs import require_own_folder
 from funnelrank.stream.schedule import Order
 
+MANIFEST = Format(2, checksum_since=2)
+ENCODING = Format(2, checksum_since=2)
+SUMMARY = Format()
+STARTS = Format()
 _MANIFEST = "manifest.json"
+_JOB_CHECKSUM = b"\n# checksum: "
 
 
 @dataclass(frozen=True)
@@ -74,20 +81,34 @@ class RunFolder:
     def fusion(self) -> Location:
         return self.root / "fusion.json"
 
+    @property
+    def importance(self) -> Location:
+        return self.root / "importance.json"
+
     def job(self) -> Job:
         file = self._stored("job.yaml")
-        return checked(TypeAdapter(Job), parse_job(file.read_text(), str(file)), str(file))
+        text, _, checksum = file.read_bytes().partition(_JOB_CHECKSUM)
+        if checksum and checksum.strip() != xxhash.xxh3_64_hexdigest(text).encode():
+            raise Damaged(
+                f"{file}: has changed since it was written. Restore it from a copy or, if you meant to edit it, "
+                "delete its last line."
+            )
+        return checked(TypeAdapter(Job), parse_job(text, str(file)), str(file))
 
     def encoding(self) -> Encoding:
         file = self._stored("encoding.json")
-        return checked(TypeAdapter(Encoding), documents.read(file), str(file))
+        return checked(TypeAdapter(Encoding), ENCODING.read(file), str(file))
 
     def order(self) -> Order:
         return Order.model_validate(self._manifest()["order"])
 
+    def files(self, side: str) -> list[dict[str, Any]]:
+        """The files of `train` or of `valid`, as `Manifest.describe` gave them."""
+        return list(self._manifest()[side])
+
     def was_trained_on(self, data: Manifest) -> bool:
         """On any of its files. By content, so that a copy of one counts too."""
-        trained = {file["fingerprint"] for file in self._manifest()["train"]}
+        trained = {file["fingerprint"] for file in self.files("train")}
         return any(file.fingerprint in trained for file in data.files if sum(file.groups))
 
     def has_checkpoint(self) -> bool:
@@ -95,14 +116,8 @@ class RunFolder:
 
     def resumable(self, job: Job, train: Manifest, valid: Manifest | None) -> Saved | None:
         """The checkpoint that this job goes on from. With none, there is no work to lose: it starts anew."""
-        if self.root.is_file():
-            raise UserError(f"run.dir: {self.root} is a file. Name a folder.")
-        if not (self.root / _MANIFEST).is_file():
-            names = [entry.base_name for entry in self.root.entries()]
-            if foreign := [name for name in names if not name.startswith(".") and name != "lost+found"]:
-                raise UserError(
-                    f"run.dir: {self.root} is not a run, and holds {listing(foreign)}. Use an empty folder."
-                )
+        if not self.root.is_folder() or not (self.root / _MANIFEST).is_file():
+            require_own_folder(self.root, "a run", lambda name: name == "attempts", "run.dir")
             return None
         stored = self._manifest()
         if not (saved := self.checkpoints.latest()):
@@ -123,19 +138,20 @@ class RunFolder:
             "train": setup.train.describe(),
             "valid": setup.valid.describe() if setup.valid else [],
         }
-        documents.write(self.root / _MANIFEST, manifest, indent=None)  # first, since it marks the folder as a run
-        documents.write(self.root / "encoding.json", setup.encoding.model_dump(), indent=None)
-        (self.root / "job.yaml").write_text(syntax.dump(setup.job.resolved()))
+        MANIFEST.write(self.root / _MANIFEST, manifest, indent=None)  # first, since it marks the folder as a run
+        ENCODING.write(self.root / "encoding.json", setup.encoding.model_dump(), indent=None)
+        text = syntax.dump(setup.job.resolved()).encode()
+        (self.root / "job.yaml").write_bytes(text + _JOB_CHECKSUM + xxhash.xxh3_64_hexdigest(text).encode() + b"\n")
 
     def count_start(self) -> int:
         """Notes one more start of the workers, and gives their number. No checkpoint could: a start may reach none."""
         file = self.root / "starts.json"
-        starts: int = 1 + (documents.read(file)["starts"] if file.is_file() else 0)
-        documents.write(file, {"starts": starts})
+        starts: int = 1 + (STARTS.read(file)["starts"] if file.is_file() else 0)
+        STARTS.write(file, {"starts": starts})
         return starts
 
     def _manifest(self) -> dict[str, Any]:
-        return documents.read(self._stored(_MANIFEST))
+        return MANIFEST.read(self._stored(_MANIFEST))
 
     def _stored(self, name: str) -> Location:
         if not (file := self.root / name).is_file():

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from funnelrank.checkpoint import dcp
 from funnelrank.checkpoint.warm_start import layout, take_over
 from funnelrank.errors import Stopped
 from funnelrank.inference.network import Network
@@ -20,7 +19,7 @@ from funnelrank.runs.folder import Setup
 from funnelrank.stream.schedule import Schedule
 from funnelrank.trainer.feed import Feeder
 from funnelrank.trainer.health import MOST_DROPPED_IN_A_ROW
-from funnelrank.trainer.recorder import Recorder
+from funnelrank.trainer.recorder import Recorder, recording
 from funnelrank.trainer.step import Stepper, matmul_precision
 from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use
 from funnelrank.trainer.telemetry.display import Display
@@ -36,8 +35,8 @@ def train(setup: Setup, team: Team) -> dict[str, Any]:
     """Trains from the run's last whole checkpoint to its end, and returns the summary."""
     noise = torch.random.fork_rng([team.device] if team.device.type == "cuda" else [])
     precision = matmul_precision(setup.job.train.precision)
-    with monitoring(setup, team) as monitor, Recorder(setup, team).holding() as recorder, noise, precision:
-        return _Loop(setup, team, recorder, monitor).run()
+    with recording(setup, team) as recorder, monitoring(recorder.setup, team) as monitor, noise, precision:
+        return _Loop(recorder.setup, team, recorder, monitor).run()
 
 
 class _Loop:
@@ -46,7 +45,6 @@ class _Loop:
         self._setup, self._job, self._team, self._recorder = setup, job, team, recorder
         self._schedule = Schedule(setup.train, setup.order)
         self._last_step = job.train.epochs * self._schedule.steps_per_epoch
-        self._progress = replace(recorder.saved.progress) if recorder.saved else Progress()
         rows = -(-min(job.train.batch_size, setup.train.rows) // team.size)
         self._network = network = Network(job, setup.encoding, team, training_rows=rows)
         self._stepper = Stepper(network, self._last_step)
@@ -54,11 +52,12 @@ class _Loop:
         self._feed = Feeder(setup, network, dense.repeats.find if dense.repeats else None)
         self._tally, self._validator = dense.tally, Validator(network, setup.valid) if setup.valid else None
         if recorder.saved:
-            dcp.load(self._stepper.state(), recorder.saved.folder, team)
+            recorder.restore(self._stepper.state())
         elif setup.warm_start:
             take_over(setup.warm_start, network.tables, network.ranker, self._stepper.state(), team)
         else:
             network.tables.initialise()
+        self._progress = replace(recorder.saved.progress) if recorder.saved else Progress()
         dense.number.fill_(self._progress.step)
         dense.optimizer.take_from_ranker(weights_too=not recorder.saved)
         self._display = Display(self._progress.step, self._last_step, team.is_leader)

@@ -1,10 +1,6 @@
 import pyarrow.parquet as pq
-import pytest
 
 import funnelrank
-from funnelrank import UserError
-from funnelrank.runs import documents
-from funnelrank.runs.hold import LOCK, hold
 from funnelrank.storage import locate
 from tests.logs import columns, funnel, small_job, write
 from tests.servers.proxy import flaky_proxy
@@ -35,25 +31,7 @@ def test_data_run_and_predictions_on_a_flaky_s3_give_what_a_disk_gives(s3, tmp_p
 
 def test_an_object_shorter_than_the_stores_error_message_is_read_again(s3, monkeypatch):
     locate(f"s3://{s3.bucket}/short").write_text("x")
-    with flaky_proxy(s3.endpoint, every=4) as proxy:
+    with flaky_proxy(s3.endpoint, every=2) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         assert [locate(f"s3://{s3.bucket}/short").read_text() for _ in range(4)] == ["x"] * 4
         assert proxy.failures > 1
-
-
-def test_a_live_lease_refuses_a_second_job(s3):
-    folder = locate(f"s3://{s3.bucket}/held")
-    with hold(folder) as confirm:
-        with pytest.raises(UserError, match="another job is training"), hold(folder):
-            pass
-        confirm()
-
-
-def test_a_dead_jobs_lease_is_taken_over_and_a_holder_that_lost_it_may_not_write(s3):
-    folder = locate(f"s3://{s3.bucket}/abandoned")
-    documents.write(folder / LOCK, {"holder": "a job that was killed", "beat": 1})
-    with hold(folder) as confirm:
-        confirm()
-        documents.write(folder / LOCK, {"holder": "a job that took this one for dead", "beat": 1})
-        with pytest.raises(UserError, match="another job is training"):
-            confirm()

@@ -227,7 +227,7 @@ def test_data_that_has_moved_is_the_same_and_data_that_was_rewritten_is_not(fold
         funnelrank.train(small_job(folder), [f"data.train={moved}", "train.epochs=3"])
 
 
-@pytest.mark.parametrize("file", ["*.distcp", "checkpoint.json"])
+@pytest.mark.parametrize("file", ["*.bin", "checkpoint.json"])
 def test_a_damaged_checkpoint_does_not_count(folder, file):
     job = small_job(folder, checkpoint={"every_steps": 5})
     funnelrank.train(job)
@@ -240,8 +240,8 @@ def test_a_damaged_checkpoint_does_not_count(folder, file):
 def test_a_run_from_a_later_release_is_refused_by_its_version(folder):
     funnelrank.train(small_job(folder))
     file = folder / "run" / "encoding.json"
-    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(UserError, match=r"encoding\.json: has format version 2.*Upgrade"):
+    file.write_text(file.read_text().replace('"version": 2', '"version": 99'))
+    with pytest.raises(UserError, match=r"encoding\.json: has format version 99.*Upgrade"):
         funnelrank.evaluate(folder / "run", folder / "valid")
 
 

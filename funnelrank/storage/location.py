@@ -1,32 +1,28 @@
-"""Files on a disk or on S3, behind one type."""
+"""A place on a disk or on S3."""
 
 import os
-import tempfile
-import time
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 from pyarrow import fs
 
 from funnelrank.errors import Error, UserError
+from funnelrank.storage.disk import Disk
+from funnelrank.storage.s3 import S3
 
-T = TypeVar("T")
-_PAUSES_BEFORE_READING_AGAIN = (0.05, 0.2, 0.8)
 _S3 = "s3://"
-_S3_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
 class Location:
     """A file or a folder. It can be pickled, and means the same place on every worker."""
 
-    filesystem: fs.FileSystem
+    store: Disk | S3
     path: str
+    guard: Callable[[], object] | None = field(default=None, compare=False)
+    """Called just before each change here or below. It forbids the change by raising."""
 
     def __str__(self) -> str:
         return _S3 + self.path if self.is_remote else self.path
@@ -36,7 +32,11 @@ class Location:
 
     @property
     def is_remote(self) -> bool:
-        return isinstance(self.filesystem, fs.S3FileSystem)
+        return isinstance(self.store, S3)
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return self.store.filesystem
 
     @property
     def name(self) -> str:
@@ -79,74 +79,66 @@ class Location:
             with self.reporting("be made"):
                 os.makedirs(self.path, exist_ok=True)
 
-    def retrying(self, read: Callable[[], T]) -> T:
-        """Arrow retries S3, but not an answer that overflows its buffer: an error message that is longer than a
-        short read, or an object that grew after its size was asked for."""
-        for pause in _PAUSES_BEFORE_READING_AGAIN if self.is_remote else ():
-            with suppress(OSError):
-                return read()
-            time.sleep(pause)
-        return read()
+    def stamp(self) -> object:
+        """Changes whenever the file does, and costs no read of it."""
+        with self.reporting("be read"):
+            return self.store.stamp(self.path)
+
+    def read_bytes(self, span: range | None = None) -> bytes:
+        with self.reporting("be read"):
+            return self.store.read(self.path, span)
 
     def read_text(self) -> str:
-        def read() -> bytes:
-            with self.filesystem.open_input_stream(self.path, None) as file:
-                return bytes(file.read())
+        return self.read_bytes().decode()
 
-        with self.reporting("be read"):
-            return self.retrying(read).decode()
+    def write_bytes(self, content: bytes | memoryview) -> None:
+        """The file appears whole, or not at all."""
+        self.parent.make_folder()
+        with self._changing("be written"):
+            self.store.write(self.path, content)
 
     def write_text(self, text: str) -> None:
-        with self.writing() as draft:
-            draft.write_text(text, encoding="utf-8")
+        self.write_bytes(text.encode())
+
+    def swap(self, old: bytes | None, new: bytes) -> bool:
+        """Writes `new` only if the file still holds `old`, or with None if there is none. Says whether it did.
+
+        Of several that swap the same content at once, one succeeds. On a disk it leaves `.NAME.lock` beside the file.
+        """
+        self.parent.make_folder()
+        with self._changing("be written"):
+            return self.store.swap(self.path, old, new)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Gives a local draft to write. The file appears whole when the block ends, or not at all."""
         self.parent.make_folder()
-        folder = tempfile.gettempdir() if self.is_remote else self.parent.path
-        draft = Path(folder, f".{uuid.uuid4().hex}.draft")
-        try:
-            with self.reporting("be written"):
-                yield draft
-                self._publish(draft)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def _publish(self, draft: Path) -> None:
-        if self.is_remote:
-            fs.copy_files(str(draft), self.path, destination_filesystem=self.filesystem)
-        else:
-            replace(self, path=str(draft)).sync()
-            draft.replace(self.path)
-
-    def sync(self) -> None:
-        """Waits until a file that has been written would survive a power cut."""
-        if not self.is_remote:
-            with open(self.path, "rb") as file:
-                os.fsync(file.fileno())
+        with self.reporting("be written"), self.store.draft(self.path) as draft:
+            yield draft
+            with self._changing("be written"):
+                self.store.publish(draft, self.path)
 
     def delete(self) -> None:
         """Removes the file, or the folder and all that it holds, if it is there."""
         remove = self.filesystem.delete_dir if self.is_folder() else self.filesystem.delete_file
-        with self.reporting("be deleted"), suppress(FileNotFoundError):
+        with self._changing("be deleted"), suppress(FileNotFoundError):
             remove(self.path)
+
+    def _changing(self, verb: str) -> AbstractContextManager[None]:
+        if self.guard:
+            self.guard()
+        return self.reporting(verb)
 
 
 def locate(where: str | os.PathLike[str]) -> Location:
     """A path, taken from the working directory, or an `s3://` URI."""
     text = os.fspath(where)
     if text.startswith(_S3):
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        return Location(_s3(endpoint, region), text.removeprefix(_S3).rstrip("/"))
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
+        if endpoint and "://" not in endpoint:
+            endpoint = f"https://{endpoint}"
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or None
+        return Location(S3(endpoint, region), text.removeprefix(_S3).rstrip("/"))
     if "://" in text:
         raise UserError(f"{text}: only paths and s3:// URIs can be opened.")
-    return Location(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
-
-
-@cache
-def _s3(endpoint: str | None, region: str | None) -> fs.S3FileSystem:
-    # Arrow does not read the endpoint from the environment by itself.
-    retries = fs.AwsStandardS3RetryStrategy(max_attempts=_S3_ATTEMPTS)
-    return fs.S3FileSystem(endpoint_override=endpoint, region=region, retry_strategy=retries)
+    return Location(Disk(), os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,66 @@
+"""A disk as a store. A file is written as a draft beside it, and renamed."""
+
+import fcntl
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pyarrow import fs
+
+
+@dataclass(frozen=True)
+class Disk:
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return fs.LocalFileSystem()
+
+    def read(self, path: str, span: range | None) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(span.start if span else 0)
+            return file.read(len(span) if span else -1)
+
+    def stamp(self, path: str) -> object:
+        found = os.stat(path)
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+    def write(self, path: str, content: bytes | memoryview) -> None:
+        with self.draft(path) as draft:
+            draft.write_bytes(content)
+            self.publish(draft, path)
+
+    def swap(self, path: str, old: bytes | None, new: bytes) -> bool:
+        file = Path(path)
+        with open(file.with_name(f".{file.name}.lock"), "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if is_unchanged := old == (file.read_bytes() if file.exists() else None):
+                self.write(path, new)
+            return is_unchanged
+
+    def draft(self, path: str) -> AbstractContextManager[Path]:
+        return draft_in(os.path.dirname(path))
+
+    def publish(self, draft: Path, path: str) -> None:
+        """Returns once the file and its name would survive a power cut."""
+        _sync(draft)
+        draft.replace(path)
+        _sync(draft.parent)
+
+
+@contextmanager
+def draft_in(folder: str) -> Iterator[Path]:
+    draft = Path(folder, f".{uuid.uuid4().hex}.draft")
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,124 @@
+"""S3 as a store. Arrow lists it and reads Parquet from it. boto3 does the rest, since Arrow has no conditional write,
+queues whatever is written in memory, and cannot write more than 97 GiB to one object."""
+
+import errno
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from funnelrank.storage.disk import draft_in
+
+_ATTEMPTS = 8
+_CONNECTIONS = 32
+_ANOTHER_WROTE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+
+
+@dataclass(frozen=True)
+class S3:
+    """Only settings, so that each process makes its own clients: a pickled one forgets how often to retry."""
+
+    endpoint: str | None
+    region: str | None
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return _filesystem(self)
+
+    def read(self, path: str, span: range | None) -> bytes:
+        part = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+        return self._get(path, **part)[0]
+
+    def stamp(self, path: str) -> object:
+        with self.filesystem.open_input_file(path) as file:
+            return file.metadata().get("ETag")
+
+    def write(self, path: str, content: bytes | memoryview) -> None:
+        with self._asking() as client:
+            client.put_object(**_object(path), Body=pa.BufferReader(content))
+
+    def swap(self, path: str, old: bytes | None, new: bytes) -> bool:
+        found, tag = self._current(path)
+        if found == old:
+            with self._asking() as client:
+                try:
+                    client.put_object(**_object(path), Body=new, **({"IfMatch": tag} if tag else {"IfNoneMatch": "*"}))
+                    return True
+                except client.exceptions.ClientError as error:
+                    if error.response["Error"]["Code"] not in _ANOTHER_WROTE:
+                        raise
+            found, _ = self._current(path)
+        return found == new  # when its answer is lost, a write is sent again, and fails on its own first attempt
+
+    def draft(self, path: str) -> AbstractContextManager[Path]:
+        return draft_in(tempfile.gettempdir())
+
+    def publish(self, draft: Path, path: str) -> None:
+        """In parallel parts, which are read as they are sent, and are as large as it takes to need under 10,000."""
+        with self._asking() as client:
+            client.upload_file(str(draft), **_object(path))
+
+    def _current(self, path: str) -> tuple[bytes | None, str | None]:
+        try:
+            return self._get(path)
+        except FileNotFoundError:
+            return None, None
+
+    def _get(self, path: str, **part: str) -> tuple[bytes, str]:
+        """The content and its ETag. boto3 retries a request, but not an answer that breaks off."""
+        from botocore.exceptions import BotoCoreError
+
+        with self._asking() as client:
+            for _ in range(_ATTEMPTS):
+                answer = client.get_object(**_object(path), **part)
+                try:
+                    return answer["Body"].read(), answer["ETag"]
+                except BotoCoreError as error:
+                    failure = error
+            raise failure
+
+    @contextmanager
+    def _asking(self) -> Iterator[Any]:
+        """Gives a client, and raises its failures as a disk would."""
+        from boto3.exceptions import Boto3Error
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield _client(self)
+        except (Boto3Error, BotoCoreError, ClientError) as error:
+            is_absent = isinstance(error, ClientError) and error.response["Error"].get("Code") == "NoSuchKey"
+            raise OSError(errno.ENOENT if is_absent else errno.EIO, str(error).rstrip(".")) from error
+
+
+def _object(path: str) -> dict[str, str]:
+    bucket, _, key = path.partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+@cache
+def _filesystem(store: S3) -> fs.S3FileSystem:
+    retries = fs.AwsStandardS3RetryStrategy(max_attempts=_ATTEMPTS)
+    return fs.S3FileSystem(endpoint_override=store.endpoint, region=store.region, retry_strategy=retries)
+
+
+@cache
+def _client(store: S3) -> Any:
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    session = boto3.Session()
+    config = Config(
+        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+        max_pool_connections=_CONNECTIONS,
+        connect_timeout=5,
+        signature_version=None if session.get_credentials() else UNSIGNED,  # as Arrow does, for a public bucket
+        request_checksum_calculation="when_required",  # stores other than AWS's may not know the newer kinds
+    )
+    return session.client("s3", endpoint_url=store.endpoint, region_name=store.region, config=config)
