@@ -8,17 +8,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from funnelrank.checkpoint.loading import load
+from funnelrank.checkpoint import loading
 from funnelrank.errors import Error
 from funnelrank.evaluation.slices import Slices
 from funnelrank.inference.network import Network
 from funnelrank.inference.scoring import Scored, measure, score
 from funnelrank.parquet.sample import first_of_each
-from funnelrank.parquet.writer import join_files, parquet_file
+from funnelrank.parquet.writer import parquet_file, read_files
 from funnelrank.runs.checkpoints import Saved
 from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.serving.fusion import Fusion, output_columns, output_fields
 from funnelrank.serving.fusion_file import confirm_fusion
+from funnelrank.serving.predictions import predictions_file
 from funnelrank.storage import Location
 from funnelrank.workers.team import Team
 
@@ -35,7 +36,7 @@ def load_best(network: Network, run: RunFolder, also: Callable[[Location], objec
     for _ in range(_MOST_TRIES):
         saved = team.lead(run.checkpoints.best)
         try:
-            load(network.weights(), saved.folder, team)
+            loading.load(network.weights(), saved.folder, team)
             if also:
                 team.lead(partial(also, saved.folder))
         except Error:
@@ -52,20 +53,20 @@ def load_best(network: Network, run: RunFolder, also: Callable[[Location], objec
     )
 
 
-def _load(scoring: Scoring, team: Team) -> tuple[Network, Saved]:
+def load(scoring: Scoring, team: Team) -> tuple[Network, Saved]:
     network = Network(scoring.job, scoring.encoder.encoding, team)
     return network, load_best(network, scoring.run)
 
 
 def evaluate(scoring: Scoring, slices: Slices | None, team: Team) -> dict[str, Any]:
-    network, _ = _load(scoring, team)
+    network, _ = load(scoring, team)
     return measure(network, scoring.encoder, scoring.data, scoring.data.pieces(), slices)
 
 
 def predicted_rows(scoring: Scoring, most: int, team: Team) -> tuple[pa.Table, Saved]:
     """Labels, weights, side columns and `predicted/<task>` for about `most` rows. The first worker gets them all."""
     names, mine = scoring.job.graph.names, []
-    network, checkpoint = _load(scoring, team)
+    network, checkpoint = load(scoring, team)
     for scored in score(network, scoring.encoder, scoring.data, first_of_each(scoring.data, most)):
         batch = scored.batch
         parts = {"own": batch.own, "joint": batch.joint, "predicted": scored.own}
@@ -77,10 +78,11 @@ def predicted_rows(scoring: Scoring, most: int, team: Team) -> tuple[pa.Table, S
 
 def predict(scoring: Scoring, fusion: Fusion | None, out: Location, scratch: Location, team: Team) -> int:
     """Each worker writes its share of the rows under `scratch`, and the first one joins them."""
-    (network, checkpoint), graph = _load(scoring, team), scoring.job.graph
+    (network, checkpoint), graph = load(scoring, team), scoring.job.graph
     team.lead(partial(confirm_fusion, scoring.run, checkpoint, fusion))
     schema = pa.schema([*scoring.encoder.keep, *output_fields(graph, fusion)])
-    parts = [out] if team.size == 1 else [scratch / f"part-{rank}.parquet" for rank in range(team.size)]
+    parts = [scratch / f"part-{rank}.parquet" for rank in range(team.size)]
+    whole = predictions_file(out, schema, len(scoring.encoder.keep))
 
     def columns(scored: Scored) -> pa.RecordBatch:
         kept = [scored.batch.extras[f"keep/{field.name}"] for field in scoring.encoder.keep]
@@ -88,11 +90,17 @@ def predict(scoring: Scoring, fusion: Fusion | None, out: Location, scratch: Loc
         predicted = output_columns(graph, fusion, own, scored.batch.extras)
         return pa.record_batch([*kept, *predicted], schema=schema)
 
+    def join() -> None:
+        with whole as write:
+            for rows in read_files(parts, schema):
+                write(rows)
+
     with ExitStack() as stack:
-        write = team.alone(lambda: stack.enter_context(parquet_file(parts[team.rank], schema)))
+        mine = whole if team.size == 1 else parquet_file(parts[team.rank], schema)
+        write = team.alone(lambda: stack.enter_context(mine))
         for scored in score(network, scoring.encoder, scoring.data, scoring.data.pieces()):
             team.alone(partial(write, columns(scored)))
         team.alone(stack.close)
     if team.size > 1:
-        team.lead(partial(join_files, parts, out, schema))
+        team.lead(join)
     return scoring.data.rows

@@ -62,12 +62,8 @@ def _mark(command: str, schema: pa.Schema) -> bytes:
     return json.dumps({"command": command, "columns": schema.names}).encode()
 
 
-def join_files(parts: Sequence[Location], out: Location, schema: pa.Schema) -> None:
-    with parquet_file(out, schema) as write:
-        for part in parts:
-            with (
-                part.reporting("be read"),
-                pq.ParquetFile(part.path, filesystem=part.filesystem, pre_buffer=False) as file,
-            ):
-                for rows in file.iter_batches():
-                    write(rows.cast(schema))
+def read_files(parts: Sequence[Location], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """The rows of files that were written here, in order."""
+    for part in parts:
+        with part.reporting("be read"), pq.ParquetFile(part.path, filesystem=part.filesystem, pre_buffer=False) as file:
+            yield from (rows.cast(schema) for rows in file.iter_batches())

@@ -14,7 +14,7 @@ def require_own_file(out: Location, kind: str, is_own: Callable[[Location], bool
     """`out` must be absent, empty, or pass `is_own`. `kind` is what the command writes, such as "a report"."""
     found = out.info()
     if found.type == fs.FileType.Directory:
-        raise UserError(f"--out: {out} is a folder. Name a file.")
+        raise UserError(f"--out: {out} is a folder. Name a file in it.")
     if found.type != fs.FileType.NotFound and not (found.is_file and (not found.size or is_own(out))):
         raise UserError(f"--out: {out} exists, and is not {kind}. Name another file, or remove that one first.")
 

@@ -13,11 +13,11 @@ from funnelrank.features.encoding import Encoder, require_columns
 from funnelrank.launch import Work, is_follower, launch
 from funnelrank.parquet.listing import would_list
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.serving.bundle import is_bundle
 from funnelrank.serving.fusion import Fusion, output_fields, side_columns
 from funnelrank.serving.fusion_file import read_fusion
+from funnelrank.serving.predictions import predictions_file, require_replaceable
 from funnelrank.storage import Location, locate
 from funnelrank.workflows.held_out import DataLike, PathLike, as_sources, job_for_scoring, scan_data
 
@@ -41,7 +41,8 @@ def predict(
 
     def prepare() -> Work[int]:
         fusion, manifest = read_fusion(folder, folder.checkpoints.best()), _scan(data, file)
-        fields = _kept_fields(kept, output_fields(job.graph, fusion), manifest)
+        fields = _kept_fields(kept, outputs := output_fields(job.graph, fusion), manifest)
+        require_replaceable(file, pa.schema([*fields, *outputs]))
         encoder = Encoder(folder.encoding(), keep=fields, serving=True, side=side_columns(fusion))
         encoder.check(manifest)
         return partial(_work, Scoring(job, folder, encoder, manifest), fusion, file, scratch)
@@ -64,7 +65,8 @@ def _predict_with_bundle(bundle: Location, data: DataLike, overrides: list[str],
     encoder = replace(model.encoder, keep=_kept_fields(kept, list(model.schema), manifest))
     encoder.check(manifest)
     schema = pa.schema([*encoder.keep, *model.schema])
-    with parquet_file(out, schema) as write:
+    require_replaceable(out, schema)
+    with predictions_file(out, schema, len(kept)) as write:
         for batch in in_runs(encoder.reader(manifest).read(manifest.pieces())):
             columns = [*(batch.extras[f"keep/{name}"] for name in kept), *model.outputs(batch)]
             write(pa.record_batch(columns, schema=schema))
@@ -73,8 +75,6 @@ def _predict_with_bundle(bundle: Location, data: DataLike, overrides: list[str],
 
 def _scan(data: DataLike, out: Location) -> Manifest:
     manifest = scan_data(data, allow_empty=True)
-    if out.is_folder():
-        raise UserError(f"--out: {out} is a folder. Name a file, such as {out / 'predictions.parquet'}.")
     if any(each.location.resolved() == out.resolved() for each in manifest.files):
         raise UserError(f"--out: {out} is a file of DATA, and would be lost. Name another.")
     if any(would_list(source, out) for source in as_sources(data)):

@@ -1,37 +1,37 @@
 """An HTTP proxy that is slow, or fails now and then, as a distant or busy object store does."""
 
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from urllib.parse import urlsplit
 
 from tests.servers.processes import LOOPBACK
 
-SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+ERRORS = {
+    "slow down": (503, b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"),
+    "deny": (403, b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"),
+}
+Fate = Callable[[BaseHTTPRequestHandler], str | None]
+"""What befalls a request: one of ERRORS, "drop", "lose the answer", "cut the answer", or None to serve it."""
 
 
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 128  # pyarrow opens many connections at once.
 
-    def __init__(self, upstream: str, every: int | None, delay: float) -> None:
+    def __init__(self, upstream: str, fate: Fate) -> None:
         super().__init__((LOOPBACK, 0), _Handler)
-        self.upstream = urlsplit(upstream).netloc
-        self.every, self.delay = every, delay
+        self.upstream, self.fate = urlsplit(upstream).netloc, fate
         self.endpoint = f"http://{LOOPBACK}:{self.server_port}"
-        self.requests = 0
         self.failures = 0
-        self._lock = threading.Lock()
 
-    def next_fate(self) -> str:
-        with self._lock:
-            self.requests += 1
-            if not self.every or self.requests % self.every:
-                return "forward"
-            self.failures += 1
-            return "slow down" if self.failures % 2 else "drop"
+    def handle_error(self, request, client_address) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # as when a client is killed
+            super().handle_error(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -41,14 +41,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self) -> None:
         body = self._read_body()
-        time.sleep(self.server.delay)
-        fate = self.server.next_fate()
-        if fate == "forward":
-            self._forward(body)
-        elif fate == "slow down":
-            self._reply(503, [("Content-Length", str(len(SLOW_DOWN)))], SLOW_DOWN)
-        else:
-            self.close_connection = True
+        fate = self.server.fate(self)
+        self.server.failures += bool(fate)
+        if fate in ERRORS:
+            status, content = ERRORS[fate]
+            self._reply(status, [("Content-Length", str(len(content)))], content)
+            return
+        if fate != "drop":
+            status, headers, content = self._forward(body)
+            if fate != "lose the answer":
+                self._reply(status, headers, content[: len(content) // 2] if fate else content)
+        self.close_connection |= bool(fate)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
 
@@ -67,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
             body += line
         return bytes(body + line)
 
-    def _forward(self, body: bytes) -> None:
+    def _forward(self, body: bytes) -> tuple[int, list[tuple[str, str]], bytes]:
         with closing(HTTPConnection(self.server.upstream)) as upstream:
             # The signature covers Host, so it goes on naming the proxy.
             upstream.putrequest(self.command, self.path, skip_host=True, skip_accept_encoding=True)
@@ -79,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = [header for header in response.getheaders() if header[0].lower() != "transfer-encoding"]
         if response.getheader("Content-Length") is None:
             headers.append(("Content-Length", str(len(content))))
-        self._reply(response.status, headers, content)
+        return response.status, headers, content
 
     def _reply(self, status: int, headers: list[tuple[str, str]], content: bytes) -> None:
         self.send_response_only(status)
@@ -92,16 +95,17 @@ class _Handler(BaseHTTPRequestHandler):
 
 def flaky_proxy(endpoint: str, every: int) -> AbstractContextManager[Proxy]:
     """Forward to `endpoint`, but fail each `every`-th request: by 503 SlowDown and by hanging up, in turn."""
-    return _serving(Proxy(endpoint, every, 0))
+    numbers = count(1)
+    return proxy_to(endpoint, lambda _: {every: "slow down", 0: "drop"}.get(next(numbers) % (2 * every)))
 
 
 def slow_proxy(endpoint: str, seconds: float) -> AbstractContextManager[Proxy]:
-    return _serving(Proxy(endpoint, None, seconds))
+    return proxy_to(endpoint, lambda _: time.sleep(seconds))
 
 
 @contextmanager
-def _serving(proxy: Proxy) -> Iterator[Proxy]:
-    with proxy:
+def proxy_to(endpoint: str, fate: Fate) -> Iterator[Proxy]:
+    with Proxy(endpoint, fate) as proxy:
         thread = threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True)
         thread.start()
         try:

@@ -92,7 +92,7 @@ def test_a_failure_half_way_leaves_the_earlier_predictions_as_they_were(trained,
     good = rows(100_000, 1).select(["price", "colour", "user"])
     write(good, tmp_path / "in" / "a.parquet")
     write(good.set_column(2, "user", pa.repeat(0.5, 100_000)), tmp_path / "in" / "b.parquet")
-    write({"earlier": [1]}, tmp_path / "out" / "p.parquet")
+    funnelrank.predict(trained / "run", trained / "test", out=tmp_path / "out" / "p.parquet")
     before = snapshot(tmp_path / "out")
     with pytest.raises(UserError, match=r'b\.parquet: column "user" holds 0\.5'):
         funnelrank.predict(trained / "run", tmp_path / "in", out=tmp_path / "out" / "p.parquet")

@@ -1,0 +1,43 @@
+import os
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import funnelrank
+from funnelrank import UserError
+from tests.logs import columns, snapshot, write
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "released" / "version1", tmp_path / "version1"))
+
+
+@pytest.mark.parametrize("model", ["finished", "bundle"])
+@pytest.mark.parametrize("out", ["train.parquet", "finished/encoding.json", "job.yaml", "finished", "pipe"])
+def test_predictions_replace_nothing_else(model, out):
+    os.mkfifo("pipe")
+    before = snapshot(".")
+    with pytest.raises(UserError, match=f"--out: .*{out} (exists, and is not a file of predictions|is a folder)"):
+        funnelrank.predict(model, "valid.parquet", out=out)
+    assert snapshot(".") == before and Path("pipe").is_fifo()
+
+
+def test_predictions_replace_earlier_ones_of_any_model_and_an_empty_file():
+    Path("empty").touch()
+    for out in ("predictions/bundle.parquet", "empty"):
+        funnelrank.predict("bundle", "valid.parquet", out=out)
+        funnelrank.predict("stopped", "valid.parquet", out=out)
+        assert "score" not in columns(out)
+
+
+def test_a_table_that_was_made_from_predictions_is_not_taken_for_them():
+    funnelrank.predict("bundle", "valid.parquet", out="p.parquet")
+    table, mark = pq.read_table("p.parquet"), pq.read_metadata("p.parquet").metadata[b"funnelrank"]
+    joined = table.append_column("label", pa.repeat(1, len(table))).replace_schema_metadata({"funnelrank": mark})
+    write(joined, "p.parquet")
+    with pytest.raises(UserError, match="is not a file of predictions"):
+        funnelrank.predict("bundle", "valid.parquet", out="p.parquet")
