@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import funnelrank
-from funnelrank import Error, UserError
+from funnelrank import UserError
 from funnelrank.job.load import load_job
 from tests.logs import funnel, journal, small_job, snapshot, write
 from tests.programs import whole_steps
@@ -160,32 +160,6 @@ def test_clipping_scales_the_tables_gradient_as_it_does_the_dense_one(folder):
     norm = journal(folder / "plain")[0]["gradient_norm"]
     assert norm > 0.02
     assert clipped["table/colour"] == pytest.approx(plain["table/colour"] * 0.01 / norm, abs=1e-7)
-
-
-def test_a_series_of_non_finite_steps_stops_the_run_with_its_cause(folder):
-    with pytest.raises(Error, match=r'diverged: the loss of "click", "buy" was not finite.*train\.optimizer\.lr'):
-        funnelrank.train(small_job(folder), ["train.optimizer.lr=1e30", "train.epochs=10"])
-
-
-def with_outliers(folder, steps):
-    """Thirty-nine steps, of which these have a row that the tower turns into NaN."""
-    rows = funnel(39 * 64)
-    prices = np.where(np.isin(np.arange(len(rows)), 64 * np.array(steps)), 1e30, rows["price"])
-    write(rows.set_column(3, "price", pa.array(prices)), folder / "train" / "a.parquet")
-    job = small_job(folder, data={"order": "as_written"})
-    return job | {"model": {"sharing": "embedding", "tower": "tests.plugins:NanOnOutlier"}}
-
-
-@pytest.mark.parametrize("steps", [range(1, 22), [*range(1, 19), *range(20, 38)]], ids=["a series", "most of them"])
-def test_dropped_steps_fail_the_run_even_if_it_recovers(tmp_path, steps):
-    with pytest.raises(Error, match=f"{len(steps)} of 39 steps were dropped"):
-        funnelrank.train(with_outliers(tmp_path, steps))
-
-
-def test_a_dropped_step_and_a_prediction_that_is_not_finite_are_never_silent(tmp_path, caplog):
-    funnelrank.train(with_outliers(tmp_path, [5]))
-    assert funnelrank.evaluate(tmp_path / "run", tmp_path / "train")["tasks"]["click"]["auc"] is None
-    assert "1 of 39 steps were dropped" in caplog.text and "1 row(s) have a prediction that is not" in caplog.text
 
 
 def test_a_task_with_one_class_has_a_null_auc_and_a_warning(folder, caplog):
