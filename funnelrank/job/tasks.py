@@ -38,6 +38,9 @@ class Task(Section):
     orphans: Literal["ignore", "imply", "error"] | None = None
     """With `given`: an event whose parent did not happen is left out and counted, implies its parent, or stops the run.
     Default: `ignore`."""
+    listwise: Annotated[float, Field(ge=0)] | None = None
+    """Adds this many times a softmax loss over each request's rows, which keeps predictions calibrated. It needs
+    `data.request`, and each request's rows next to each other in the files."""
     weight: Annotated[float, Field(ge=0)] = 1.0
     """Multiplies the task's loss, after any balancer."""
     lr_scale: Positive = 1.0
