@@ -5,6 +5,7 @@ from importlib import import_module
 
 import pytest
 
+pytestmark = pytest.mark.slow
 RATES = {
     "lookup": ["workload", "toy", "forward and update", "funnelrank", "per_second"],
     "stream": ["integer ids, from S3", "funnelrank", "per_second"],
@@ -18,9 +19,7 @@ RATES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=pytest.mark.slow) if each == "scale" else each for each in RATES]
-)
+@pytest.mark.parametrize("name", RATES)
 def test_a_benchmark_writes_its_figures_with_the_hardware_and_versions(name, tmp_path, request):
     if name == "serving":
         request.getfixturevalue("real_data")
@@ -33,7 +32,6 @@ def test_a_benchmark_writes_its_figures_with_the_hardware_and_versions(name, tmp
     assert figure > 0
 
 
-@pytest.mark.slow
 def test_the_quality_studies_write_tables_and_plots_and_keep_their_trials(real_data, tmp_path):
     main = import_module("benchmarks.quality.__main__").main
     main(arguments := ["--toy", "--seeds", "1", "--processes", "1", "--out", str(tmp_path)])
