@@ -1,6 +1,7 @@
 """The sections on how a job trains and where it runs."""
 
 import os
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -165,11 +166,18 @@ class Launch(Section):
     """`auto` gives each worker a GPU where there are any."""
     max_failures: Annotated[int, Field(ge=0)] = 0
     """How often the workers start again after one crashes or is killed."""
+    timeout_minutes: Annotated[float, Field(gt=0, le=10_000)] = 30.0
+    """How long the workers wait for one that has hung, before they fail. Work that one of them does alone, such as an
+    export, may take longer."""
     cpus_per_worker: Count | None = None
     """The cores and threads of each worker. Default: an even share of the machine's; on Ray, a GPU's share of its
     node's, or 1 with no GPU."""
     resources: dict[str, Positive] | None = None
     """Other Ray resources for each worker, by name. Outside Ray it is passed over."""
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(minutes=self.timeout_minutes)
 
     def share_of_cores(self, local_workers: int) -> int:
         return self.cpus_per_worker or max(len(os.sched_getaffinity(0)) // local_workers, 1)

@@ -28,11 +28,9 @@ def launch(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
     require_stack()
     if settings.backend == "ray" or (settings.backend == "auto" and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ):
         try:
-            from funnelrank.launch.ray_train import run_on_ray
+            from funnelrank.launch.ray_driver import run_on_ray
         except ImportError as error:
-            raise UserError(
-                f"launch.backend: Ray Train cannot be imported ({error}). pip install 'ray[train]'"
-            ) from error
+            raise UserError(f"launch.backend: Ray cannot be imported ({error}). pip install 'ray[train]'") from error
         return run_on_ray(settings, work)
     from funnelrank.launch.local import run_locally
     from funnelrank.launch.process import run_in_process

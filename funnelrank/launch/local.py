@@ -21,7 +21,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Subproce
 from funnelrank.errors import Error, Stopped
 from funnelrank.job.training import Launch
 from funnelrank.launch import Work
-from funnelrank.launch.process import LOOPBACK, choose_device, on_stop_signal
+from funnelrank.launch.process import LOOPBACK, choose_device, explained
+from funnelrank.launch.signals import on_stop_signal
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -35,7 +36,7 @@ def run_locally(settings: Launch, work: Work[T]) -> T:
     while True:
         with tempfile.TemporaryDirectory(prefix="funnelrank-") as folder:
             Path(folder, "work").write_bytes(pickle.dumps((settings, work, log.getEffectiveLevel())))
-            crash = _attempt(Path(folder), workers, settings.share_of_cores(workers), stop)
+            crash = explained(_attempt(Path(folder), workers, settings.share_of_cores(workers), stop), settings)
             if (file := Path(folder, "outcome")).exists():
                 outcome: tuple[T] | Error = pickle.loads(file.read_bytes())
                 if isinstance(outcome, Error):

@@ -2,11 +2,11 @@
 
 import atexit
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from funnelrank.job.training import Launch
 from funnelrank.launch import Work
 from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.launch.gloo import let_gloo_finish
+from funnelrank.launch.signals import on_stop_signal
 from funnelrank.workers.team import Team
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 def run_in_process(settings: Launch, work: Work[T]) -> T:
     device = choose_device(settings, local_rank=0, local_workers=1)
-    with _on_loopback(), joined(device, store=dist.HashStore(), rank=0, world_size=1) as team:
+    with _on_loopback(), joined(device, settings.timeout, store=dist.HashStore(), rank=0, world_size=1) as team:
         return work(team)
 
 
@@ -35,10 +36,10 @@ def run_as_started(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
         workers = int(os.environ["LOCAL_WORLD_SIZE"])
         if settings.cpus_per_worker or os.environ.get("OMP_NUM_THREADS", "1") == "1":  # torchrun's own default
             torch.set_num_threads(settings.share_of_cores(workers))
-        _join(choose_device(settings, int(os.environ["LOCAL_RANK"]), workers))
+        _join(choose_device(settings, int(os.environ["LOCAL_RANK"]), workers), settings.timeout)
         atexit.register(_leave)
     device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
-    with _team(device) as team:
+    with _team(device, settings.timeout) as team:
         return team.lead(prepare)(team)
 
 
@@ -55,19 +56,19 @@ def choose_device(settings: Launch, local_rank: int, local_workers: int) -> torc
 
 
 @contextmanager
-def joined(device: torch.device, **group: Any) -> Iterator[Team]:
-    _join(device, **group)
+def joined(device: torch.device, timeout: timedelta = dist.default_pg_timeout, **group: Any) -> Iterator[Team]:
+    _join(device, timeout, **group)
     try:
-        with _team(device) as team:
+        with _team(device, timeout) as team:
             yield team
     finally:
         _leave()
 
 
-def _join(device: torch.device, **group: Any) -> None:
+def _join(device: torch.device, timeout: timedelta, **group: Any) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **group)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout, **group)
 
 
 def _leave() -> None:
@@ -77,37 +78,24 @@ def _leave() -> None:
 
 
 @contextmanager
-def _team(device: torch.device) -> Iterator[Team]:
+def _team(device: torch.device, timeout: timedelta) -> Iterator[Team]:
     stop = threading.Event()
     with on_stop_signal(stop.set):
-        yield become_worker(device, stop)
+        yield become_worker(device, stop, timeout)
 
 
-def become_worker(device: torch.device, stop: threading.Event) -> Team:
+def become_worker(device: torch.device, stop: threading.Event, timeout: timedelta) -> Team:
     """Readies a process that has joined the default group, whichever launcher started it."""
     keep_freed_memory()
-    return Team(device, stop)
+    return Team(device, stop, timeout)
 
 
-@contextmanager
-def on_stop_signal(react: Callable[[], object]) -> Iterator[None]:
-    """For SIGTERM and for a first Ctrl-C. A second one interrupts, as usual."""
-    if threading.current_thread() is not threading.main_thread():  # no other thread gets signals
-        yield
-        return
-    previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in (signal.SIGTERM, signal.SIGINT)}
-
-    def handle(number: int, _: object) -> None:
-        signal.signal(signal.SIGINT, previous[signal.SIGINT])
-        react()
-
-    for number in previous:
-        signal.signal(number, handle)
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def explained(crash: str, settings: Launch) -> str:
+    """Adds the cause to Gloo's words for a worker that never answered."""
+    if "Timed out waiting" not in crash:
+        return crash
+    minutes = settings.timeout_minutes
+    return f"A worker hung: the others waited {minutes:g} minutes for it (launch.timeout_minutes). {crash}"
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from funnelrank.errors import Error
 from funnelrank.workers.clock import Clock
+from funnelrank.workers.heartbeat import keeping_others_waiting
 
 T = TypeVar("T")
 
@@ -19,17 +22,19 @@ class Team:
     """Needs the default process group. Every worker calls these methods in the same order.
 
     An `Error` must be raised on all workers or on none, or the rest would wait for the one that
-    left. So whatever can fail on one of them alone goes through `each`, `alone` or `lead`.
+    left. So whatever can fail on one of them alone goes through `each`, `alone` or `lead`. So does
+    whatever may take one of them longer than the timeout. The `work` given to those must exchange nothing.
     """
 
-    def __init__(self, device: torch.device, stop: threading.Event) -> None:
+    def __init__(self, device: torch.device, stop: threading.Event, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.device = device
         self.stop = stop
         """Set on any worker, it ends the work at a step that all agree on."""
         self.clock = Clock()
         self.group: Any = dist.group.WORLD
-        self.host_group: Any = dist.new_group(backend="gloo") if device.type == "cuda" else self.group
+        self.host_group: Any = dist.new_group(backend="gloo", timeout=timeout) if device.type == "cuda" else self.group
+        self._timeout = timeout
 
     @property
     def is_leader(self) -> bool:
@@ -37,17 +42,17 @@ class Team:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every worker, and gives all of them every result, or the first error."""
-        return [_unwrap(outcome) for outcome in self._exchange(_attempt(work))]
+        return [_unwrap(outcome) for outcome in self._exchange(self._attempt(work))]
 
     def alone(self, work: Callable[[], T]) -> T:
         """Runs `work` on every worker. Each keeps its own result, but all share the first error."""
-        outcome = _attempt(work)
+        outcome = self._attempt(work)
         self.agree_on(outcome if isinstance(outcome, Error) else None)
         return _unwrap(outcome)
 
     def lead(self, work: Callable[[], T]) -> T:
         """Runs `work` on the first worker, and gives all of them its result or its error."""
-        outcome: list[Any] = [_attempt(work) if self.is_leader else None]
+        outcome: list[Any] = [self._attempt(work if self.is_leader else lambda: None)]
         if self.size > 1:
             dist.broadcast_object_list(outcome, 0, self.host_group)
         result: T = _unwrap(outcome[0])
@@ -58,6 +63,13 @@ class Team:
         for each in self._exchange(failure):
             if each:
                 raise each
+
+    def _attempt(self, work: Callable[[], T]) -> tuple[T] | Error:
+        with keeping_others_waiting(self.host_group, self._timeout) if self.size > 1 else nullcontext():
+            try:
+                return (work(),)
+            except Error as error:
+                return error
 
     def _exchange(self, mine: T) -> list[T]:
         everyone = [mine] * self.size
@@ -91,13 +103,6 @@ class Team:
             dist.all_reduce(tensor)
             self.clock.charge("exchange")
         return tensor
-
-
-def _attempt(work: Callable[[], T]) -> tuple[T] | Error:
-    try:
-        return (work(),)
-    except Error as error:
-        return error
 
 
 def _unwrap(outcome: tuple[T] | Error) -> T:

@@ -159,7 +159,7 @@ def test_two_gpus_train_the_model_that_a_cpu_does(gap_from_cpu, sharding):
 
 
 def on_one_gpu(setup, _):
-    return loop.train(setup, Team(torch.device("cuda", 0), threading.Event()))
+    return loop.train(setup, Team(torch.device("cuda", 0), threading.Event(), Launch().timeout))
 
 
 def test_two_workers_that_sum_between_their_graphs_train_the_model_that_one_does(job_for, tmp_path, capfd):

@@ -41,21 +41,17 @@ class Cluster:
         self.folder = folder
         self._stack = stack
 
-    def submit(self, *entrypoint: str, submission_id: str) -> subprocess.Popen:
+    def submit(self, *entrypoint: str, submission_id: str, variables: dict[str, str] | None = None) -> subprocess.Popen:
         """Start `ray job submit`, which ends when the job does. Paths in `entrypoint` must be absolute."""
-        command = [*RAY, "job", "submit", f"--submission-id={submission_id}", "--", *entrypoint]
+        options = [f"--runtime-env-json={json.dumps({'env_vars': variables})}"] if variables else []
+        command = [*RAY, "job", "submit", f"--submission-id={submission_id}", *options, "--", *entrypoint]
         return self._stack.enter_context(running(command, self.env, self._log_path(submission_id)))
-
-    def submit_as_kuberay(self, entrypoint: str, variables: dict[str, str], submission_id: str) -> subprocess.Popen:
-        """KubeRay pastes the entrypoint into a line of Bash, in a pod that has those variables."""
-        command = ["bash", "-ce", f"ray job submit --submission-id {submission_id} -- {entrypoint.strip()} ;"]
-        return self._stack.enter_context(running(command, self.env | variables, self._log_path(submission_id)))
 
     def log(self, submission_id: str) -> str:
         return self._log_path(submission_id).read_text(errors="replace")
 
     def stop(self, submission_id: str) -> None:
-        """Run `ray job stop`, which sends the driver SIGTERM and waits for it to end."""
+        """Run `ray job stop`, which sends the driver SIGTERM, and SIGKILL 3 s later."""
         subprocess.run([*RAY, "job", "stop", submission_id], env=self.env, check=True, timeout=120)
 
     def nodes(self) -> list[str]:
@@ -67,11 +63,22 @@ class Cluster:
         actors = self._alive("actors")
         return sorted(Worker(a["pid"], a["node_id"]) for a in actors if a["class_name"] == "RayTrainWorker")
 
+    def actors(self) -> set[str]:
+        """The classes of the live actors."""
+        return {actor["class_name"] for actor in self._alive("actors")}
+
+    def requests(self) -> list[dict]:
+        """The requests for workers that Ray has yet to meet."""
+        return self._listed("placement_groups", "PENDING")
+
     def _log_path(self, submission_id: str) -> Path:
         return self.folder / f"job-{submission_id}.log"
 
     def _alive(self, kind: str) -> list[dict]:
-        path = f"/api/v0/{kind}?limit=1000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
+        return self._listed(kind, "ALIVE")
+
+    def _listed(self, kind: str, state: str) -> list[dict]:
+        path = f"/api/v0/{kind}?limit=1000&filter_keys=state&filter_predicates=%3D&filter_values={state}"
         dashboard = urlsplit(self.env["RAY_API_SERVER_ADDRESS"]).netloc
         with closing(HTTPConnection(dashboard, timeout=30)) as connection:
             connection.request("GET", path, headers={"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"})
@@ -111,6 +118,6 @@ def ray_cluster(env: dict[str, str], sizes: Sequence[tuple[int, int]] = ((2, 0),
 
         command = [sys.executable, "-P", str(NODES), str(gcs), str(dashboard), json.dumps(sizes)]
         log = folder / "nodes.log"
-        process = stack.enter_context(running(command, shared | {"RAY_JOB_STOP_WAIT_TIME_S": "30"} | env, log))
+        process = stack.enter_context(running(command, shared | env, log))
         wait_until(lambda: len(cluster.nodes()) == 2, process, log)
         yield cluster

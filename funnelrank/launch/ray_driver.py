@@ -1,0 +1,86 @@
+"""Runs the work on a Ray cluster that is already running, and waits for it. The driver loads no torch."""
+
+import logging
+import threading
+from functools import partial
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayActorError
+
+from funnelrank.errors import Error, Stopped, UserError
+from funnelrank.job.training import Launch
+from funnelrank.launch import Work
+from funnelrank.launch.ray_stop import POLL_SECONDS, supervising
+from funnelrank.launch.signals import on_stop_signal
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def run_on_ray(settings: Launch, work: Work[T]) -> T:
+    was_connected = ray.is_initialized()
+    if not was_connected:
+        try:
+            ray.init(address="auto")  # "auto" finds a cluster, and never starts one
+        except ConnectionError as error:
+            raise UserError(
+                "launch.backend: no Ray cluster was found. Use `ray job submit`, or set RAY_ADDRESS."
+            ) from error
+    outcome: tuple[T] | Error = _outcome(settings, work)
+    if isinstance(outcome, Stopped) and not was_connected:
+        ray.shutdown()  # Ray keeps a request for workers that never came until its job has ended
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome[0]
+
+
+def _outcome(settings: Launch, work: Work[Any]) -> Any:
+    stop = threading.Event()
+    with on_stop_signal(stop.set):
+        use_gpu = settings.device == "cuda" or (settings.device == "auto" and "GPU" in ray.cluster_resources())
+        resources = worker_resources(settings, use_gpu)
+        _warn_if_short(resources, settings.workers[0])
+        fit = partial(_fit, settings, use_gpu, resources, ray.put(work), log.getEffectiveLevel())
+        with supervising(fit, settings.timeout.total_seconds()) as supervisor:
+            outcome = supervisor.outcome.remote()
+            while not ray.wait([outcome], timeout=POLL_SECONDS)[0]:
+                if stop.is_set():
+                    supervisor.stop.remote()
+            try:
+                return ray.get(outcome)
+            except RayActorError as error:
+                return Error(f"launch: the actor that runs Ray Train has died. Run the command again. {error}")
+
+
+def _fit(*arguments: Any) -> Any:
+    try:
+        from funnelrank.launch.ray_train import fit
+    except ImportError as error:
+        return UserError(f"launch.backend: Ray Train cannot be imported ({error}). pip install 'ray[train]'")
+    return fit(*arguments)
+
+
+def worker_resources(settings: Launch, use_gpu: bool) -> dict[str, float]:
+    """GPU workers may take every core of a node: Ray Train's own actors and the supervisor reserve none."""
+    resources = {"CPU": settings.cpus_per_worker or 1, **({"GPU": 1} if use_gpu else {}), **(settings.resources or {})}
+    if use_gpu and not settings.cpus_per_worker and "CPU" not in (settings.resources or {}):
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+        if not nodes:
+            log.warning("launch: there is no GPU node yet, so each worker gets one core. Set launch.cpus_per_worker.")
+        shares = (node.get("CPU", 0) * resources["GPU"] // node["GPU"] for node in nodes)
+        resources["CPU"] = max(min(shares, default=1), 1)
+    return resources
+
+
+def _warn_if_short(resources: dict[str, float], workers: int) -> None:
+    """An autoscaler may yet add nodes, so this is no error; but Ray would wait for them without a word."""
+    present = ray.cluster_resources()
+    for name, amount in resources.items():
+        if present.get(name, 0) < amount * workers:
+            log.warning(
+                "launch: the workers need %g %s, and the cluster has %g. Waiting for it to grow.",
+                amount * workers,
+                name,
+                present.get(name, 0),
+            )
