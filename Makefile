@@ -55,7 +55,7 @@ $(VENV): $(LOCK) pyproject.toml
 
 # The servers that the tests run against, as PROGRAM:PACKAGE. One that is on PATH will do.
 TOOLS := weed:seaweedfs prometheus:prometheus etcd:etcd kube-apiserver:kubernetes-server kubectl:kubernetes-client \
-	kustomize:kustomize oha:oha
+	kustomize:kustomize
 tools:
 	@missing=$$(for tool in $(TOOLS); do \
 	  test -x .tools/bin/$${tool%:*} || command -v $${tool%:*} >/dev/null || printf '%s ' $${tool#*:}; done); \
@@ -64,11 +64,12 @@ tools:
 	    echo "The tests need $$missing(conda-forge's names). Put them on PATH, or install micromamba and run 'make tools'." >&2; exit 1; }; \
 	  micromamba $$(test -d .tools/conda-meta && echo install || echo create) --yes --quiet --prefix $(CURDIR)/.tools \
 	    --override-channels --channel conda-forge $$missing; }
-	@# conda-forge's Prometheus comes without promtool. Debian's is unpacked, since installing it would start a server.
-	@test -x .tools/bin/promtool || command -v promtool >/dev/null || { \
-	  mkdir -p .tools/bin .tools/debian && cd .tools/debian && apt-get download -qq prometheus && \
-	  dpkg-deb --extract prometheus_*.deb . && cp usr/bin/promtool ../bin/ || { \
-	    echo "The tests need promtool, from Prometheus. Put it on PATH, or run 'apt-get update' and 'make tools'." >&2; exit 1; }; }
+	@# conda-forge has no hey, and its Prometheus comes without promtool. Debian's are unpacked, since installing Prometheus would start a server.
+	@for tool in promtool:prometheus hey:hey; do program=$${tool%:*} package=$${tool#*:}; \
+	  test -x .tools/bin/$$program || command -v $$program >/dev/null || ( \
+	    mkdir -p .tools/bin .tools/debian && cd .tools/debian && apt-get download -qq $$package && \
+	    dpkg-deb --extract $${package}_*.deb . && cp usr/bin/$$program ../bin/ ) || { \
+	    echo "The tests need $$program, from Debian's $$package. Put it on PATH, or run 'apt-get update' and 'make tools'." >&2; exit 1; }; done
 
 # Needs uv. The CPU lock leaves out what only torch's CUDA build needs.
 COMPILE := uv pip compile pyproject.toml --quiet --no-header --no-annotate --python-version 3.11 \
