@@ -1,16 +1,17 @@
 """Fills a new run's weights and optimizer state from another run's checkpoint, matching by name."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funnelrank.checkpoint import dcp
+from funnelrank.checkpoint import loading
 from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.embeddings.tables import Tables
 from funnelrank.errors import UserError, listing
-from funnelrank.features.keymaps import UNKNOWN, Vocabulary
+from funnelrank.features.keymaps import UNKNOWN, Hashed, Vocabulary
 from funnelrank.models.gates import Weighing
 from funnelrank.models.ranker import Ranker
 from funnelrank.runs.folder import WarmStart
@@ -35,9 +36,11 @@ def layout(ranker: Ranker) -> dict[str, Any]:
 def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Shard], team: Team) -> None:
     """What the checkpoint lacks keeps its initial value, except in a matrix that it has: there it is zero."""
     folder = source.checkpoint.folder
-    stored, old_layout = team.lead(lambda: (dcp.shapes(folder), source.checkpoint.marker()))
+    stored, old_layout = team.lead(lambda: (loading.StoredTensors(folder).shapes, source.checkpoint.marker()))
     new_layout = layout(ranker)
-    tables.initialise(but=source.encoding.tables)
+    before, after = source.encoding.tables, tables.encoding.tables
+    grown = {name: table for name, table in before.items() if name in after and after[name].rows > table.rows}
+    tables.initialise(but=before.keys() - grown.keys())
     direct, moves = [], []
     for shard in state:
         kind, _, path = shard.name.partition("/")
@@ -52,7 +55,9 @@ def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Sha
             moves.append((whole(shard.name, shard.tensor.new_empty(shape)), shard, axes))
         elif shape == shard.shape:  # a table's sums have another shape under another optimizer, and start anew
             direct.append(shard)
-    dcp.load([*direct, *(old for old, _, _ in moves)], folder, team)
+        elif kind.startswith("table") and path in grown and shape[1:] == shard.shape[1:]:
+            direct += _grown_parts(shard, shape, isinstance(grown[path], Hashed))
+    loading.load([*direct, *(old for old, _, _ in moves)], folder, team)
     for old, new, axes in moves:
         new.tensor.copy_(_moved(old.tensor, new, *axes))
     _start_new_values_as_unknown(source, tables, team)
@@ -94,10 +99,18 @@ def _refusal(what: str) -> UserError:
     )
 
 
+def _grown_parts(shard: Shard, stored: tuple[int, ...], is_hashed: bool) -> Iterator[Shard]:
+    """A vocabulary's old rows come first. A hashed table is its old rows repeated, so each id keeps its weights."""
+    for origin in range(0, shard.shape[0] if is_hashed else 1, stored[0]):
+        top = shard.offsets[0] - origin
+        if len(rows := shard.tensor[max(-top, 0) : max(stored[0] - top, 0)]):
+            yield Shard(shard.name, stored, (max(top, 0), *shard.offsets[1:]), rows)
+
+
 def _start_new_values_as_unknown(source: WarmStart, tables: Tables, team: Team) -> None:
     """The earlier model gave these values the unknown row, so its predictions for them hold too."""
     added = {
-        f"table/{name}": (new, len(old.values) + 1, len(new.values) + 1)
+        f"table/{name}": (old, len(old.values) + 1, len(new.values) + 1)
         for name, new in tables.encoding.tables.items()
         if isinstance(old := source.encoding.tables.get(name), Vocabulary) and isinstance(new, Vocabulary)
         if len(new.values) > len(old.values)
@@ -108,7 +121,7 @@ def _start_new_values_as_unknown(source: WarmStart, tables: Tables, team: Team) 
         name: Shard(name, (table.rows, table.dim), (UNKNOWN, 0), torch.empty(1, table.dim))
         for name, (table, _, _) in added.items()
     }
-    dcp.load(list(unknown.values()), source.checkpoint.folder, team)
+    loading.load(list(unknown.values()), source.checkpoint.folder, team)
     for shard in tables.weights():
         if shard.name in added:
             (top, left), (_, first, stop) = shard.offsets, added[shard.name]
@@ -117,7 +130,9 @@ def _start_new_values_as_unknown(source: WarmStart, tables: Tables, team: Team) 
 
 
 def _list_the_rest(stored: dict[str, tuple[int, ...]], live: dict[str, tuple[int, ...]]) -> None:
-    reshaped = {name for name, shape in live.items() if name.startswith("table") and stored.get(name) != shape}
+    reshaped = {
+        name for name in live.keys() & stored if name.startswith("table") and stored[name][1:] != live[name][1:]
+    }
     for fate, names in {"start anew": (live.keys() - stored) | reshaped, "are left out": stored.keys() - live}.items():
         if shown := sorted(name for name in names if not name.startswith(("dense_optimizer/", "tally/"))):
             log.info("Warm start: these %s: %s.", fate, listing(shown, most=50))

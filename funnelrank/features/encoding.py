@@ -164,9 +164,10 @@ class Encoder:
     def _typed(self, manifest: Manifest) -> Manifest:
         labels = labels_of(self.graph).values() if self.graph else ()
         text = {name for name, table in self.encoding.tables.items() if getattr(table, "keys", None) == "text"}
-        return manifest.with_text_partitions(
-            [each.name for each in self.encoding.looked_up if each.table in text]
-            + [label.column for label in labels if label.choices and isinstance(label.choices[0], str)]
+        return manifest.with_partitions(
+            text=[each.name for each in self.encoding.looked_up if each.table in text]
+            + [label.column for label in labels if label.choices and isinstance(label.choices[0], str)],
+            numbers=[column for column, key, _ in self._needs if key not in ("--keep", "data.group", "data.request")],
         )
 
     def _encode(self, rows: pa.RecordBatch) -> Batch:

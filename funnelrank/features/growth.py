@@ -1,17 +1,16 @@
 """Carries an earlier run's encoding on to new data, so that every row of its tables keeps its meaning."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.keymaps import Table, Vocabulary
-from funnelrank.features.types.base import FeatureColumn, FeatureType, require_same
+from funnelrank.features.key_counts import MOST_ROWS, KeyCounts
+from funnelrank.features.keyed_tables import MOST_UNKNOWN, KeyedTable, rows_with_room
+from funnelrank.features.keymaps import UNKNOWN, Direct, Hashed, Table, Vocabulary
+from funnelrank.features.types.base import FeatureType, require_same
 from funnelrank.job.schema import Job
-
-log = logging.getLogger(__name__)
+from funnelrank.parquet.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -21,20 +20,25 @@ class Earlier:
     job: Job
     encoding: Encoding
 
-    def keyed_tables(self, fitted: Mapping[str, Table], columns: list[FeatureColumn]) -> dict[str, Table]:
-        """Each vocabulary's earlier values, and then the new ones. One with no stated size keeps the size it had."""
-        sized, tables = {column.table for column in columns if column.feature.max_size}, dict(fitted)
-        for name, new in fitted.items():
-            old = self.encoding.tables.get(name)
-            if isinstance(old, Vocabulary) and isinstance(new, Vocabulary) and old.keys == new.keys:
-                rows = new.rows if name in sized else old.rows
-                tables[name] = new.model_copy(update={"rows": rows, "values": _grown(old, new)})
-        return tables
+    def typed(self, manifest: Manifest) -> Manifest:
+        """With each partition in the type that its table has learnt."""
+        keys = {each.name: getattr(self.encoding.tables[each.table], "keys", None) for each in self.encoding.looked_up}
+        return manifest.with_partitions(text=[name for name in keys if keys[name] == "text"], numbers=keys)
+
+    def table(self, asked: KeyedTable, fitted: Table, counts: KeyCounts | None) -> Table:
+        """The earlier table, grown to hold what `fitted` does."""
+        old = self.encoding.tables.get(fitted.name)
+        if isinstance(old, Hashed) and isinstance(fitted, Hashed):
+            return _grown_hashed(asked, old, fitted)
+        if isinstance(old, Vocabulary) and isinstance(fitted, Vocabulary) and old.keys == fitted.keys:
+            assert counts
+            return _grown_vocabulary(asked, old, fitted, counts)
+        return fitted
 
     def check_tables(self, tables: Mapping[str, Table]) -> None:
         for name in sorted(tables.keys() & self.encoding.tables.keys()):
             old, new = self.encoding.tables[name], tables[name]
-            for key in ("kind", "keys", "rows", "dim"):
+            for key in ("kind", "keys", "dim", *(["rows"] if isinstance(old, Direct) else [])):
                 require_same(f'table "{name}"', key, getattr(old, key, None), getattr(new, key, None))
 
     def feature(self, job: Job, fitted: FeatureType) -> FeatureType:
@@ -59,13 +63,28 @@ class Earlier:
         return fitted | {name: self.encoding.label_means[name] for name in kept}
 
 
-def _grown(old: Vocabulary, new: Vocabulary) -> list[Any]:
-    known = set(old.values)
-    unseen, room = [value for value in new.values if value not in known], old.rows - 1 - len(known)
-    if len(unseen) > room:
-        log.warning(
-            'table "%s" is full at %d rows, so %d new value(s) count as unknown. To make room, give it a '
-            "larger max_size in a run without run.warm_start.",
-            *(old.name, old.rows, len(unseen) - room),
+def _grown_hashed(asked: KeyedTable, old: Hashed, new: Hashed) -> Hashed:
+    """By a whole factor, so that an id whose row is now r had the row r modulo the old size."""
+    rows = old.rows * min(-(-new.rows // old.rows), MOST_ROWS // old.rows)
+    if asked.setting("buckets") not in (None, rows):
+        raise UserError(
+            f'run.warm_start: table "{old.name}" had {old.rows:,} rows, and now has {new.rows:,}. It keeps what it has '
+            f"learnt only if it grows by a whole factor. Set buckets: {rows:_}, or leave buckets out."
         )
-    return [*old.values, *unseen[:room]]
+    return new.model_copy(update={"rows": rows})
+
+
+def _grown_vocabulary(asked: KeyedTable, old: Vocabulary, new: Vocabulary, counts: KeyCounts) -> Vocabulary:
+    """The earlier values, and then the new ones."""
+    known = set(old.values)
+    values = [*old.values, *(value for value in new.values if value not in known)]
+    rows = asked.setting("max_size") or (old.rows if len(values) < old.rows else rows_with_room(len(values)))
+    grown = new.model_copy(update={"rows": rows, "values": values[: rows - 1]})
+    # Against a vocabulary of the same size that is fitted anew, since a capped one always leaves a tail out.
+    unknown = counts.counts[grown.rows_of(old.name, counts.values) == UNKNOWN].sum() / max(counts.total, 1)
+    if rows < old.rows or unknown - counts.share_beyond(len(new.values)) > MOST_UNKNOWN:
+        raise UserError(
+            f'run.warm_start: table "{old.name}" has max_size {rows:,}, which leaves no room for its earlier rows and '
+            f"its new values. Raise max_size to {max(len(values) + 1, old.rows):,} or more, or leave it out."
+        )
+    return grown

@@ -16,8 +16,6 @@ from funnelrank.parquet.columns import KeyKind, as_keys, is_null
 MISSING = -1
 UNKNOWN = 0
 _FEW_KEYS = 512
-_MOST_VALUES = 100_000
-_FEWEST_ROWS = 64
 
 
 class Stored(BaseModel):
@@ -94,12 +92,6 @@ def by_frequency(keys: pa.ChunkedArray) -> pa.Array:
     """The distinct keys, commonest first. Ties go by value, so the order of rows does not matter."""
     counts = pa.Table.from_struct_array(pc.value_counts(keys.drop_null()))
     return counts.sort_by([("counts", "descending"), ("values", "ascending")])["values"].combine_chunks()
-
-
-def fit_vocabulary(keys: pa.ChunkedArray, max_size: int | None) -> tuple[pa.Array, int]:
-    """The values, and the table's rows: by default, room for as many values again."""
-    values = by_frequency(keys)[: max_size - 1 if max_size else _MOST_VALUES]
-    return values, max_size or max(2 * len(values) + 1, _FEWEST_ROWS)
 
 
 def plain_keys(feature: str, column: str, keys: pa.Array) -> Any:

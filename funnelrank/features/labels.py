@@ -67,7 +67,7 @@ def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:
     values, column = _evaluate(task.label, rows), task.label.column
     if task.kind == "binary":
         fits, need = (values == 0) | (values == 1), "binary"
-        cure = f"Use label: {{column: {column}, at_least: 1}}, or another kind."
+        cure = ""
     elif task.kind == "rate":
         fits, need = (values >= 0) & (values <= 1), "a rate, from 0 to 1"
         cure = "Add clip: [0, 1] to the label."
@@ -75,8 +75,22 @@ def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:
         fits, need = (values >= 0) & (values <= _LARGEST_AMOUNT), "an amount, finite and not negative"
         cure = "Add clip: [0, HIGHEST] to the label, or write null where it is unknown."
     if not fits.all() and (bad := ~fits & ~np.isnan(values)).any():
+        cure = cure or _binary_cure(column, np.nanmin(values), np.nanmax(values))
         raise BadColumn(f'label "{column}" holds {values[bad][0]:g}, but task "{name}" is {need}. {cure}')
     return values
+
+
+def _binary_cure(column: str, low: float, high: float) -> str:
+    """A test that tells the values found apart."""
+    if low >= 0 and high <= 1:
+        return f"Use kind: rate, or label: {{column: {column}, at_least: 0.5}}."
+    if high - low <= 1 or (low, high) == (-1, 1):
+        return f"If {high:g} marks the event, use label: {{column: {column}, equals: {high:g}}}."
+    least = 1 if low <= 0 < high else np.floor((low + high) / 2) + 1
+    return (
+        f"Its values go from {low:g} to {high:g}. Say which count, as in label: {{column: {column}, at_least: "
+        f"{least:g}}}, or use another kind."
+    )
 
 
 def _condition(name: str, where: Label, rows: pa.RecordBatch) -> np.ndarray:
@@ -90,7 +104,13 @@ def _condition(name: str, where: Label, rows: pa.RecordBatch) -> np.ndarray:
 
 
 def _evaluate(label: Label, rows: pa.RecordBatch) -> np.ndarray:
-    column = plain(rows[label.column])
+    values = _of_column(label, column := plain(rows[label.column]), rows)
+    if label.missing is None:
+        return values
+    return np.where(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False), label.missing, values)
+
+
+def _of_column(label: Label, column: pa.Array, rows: pa.RecordBatch) -> np.ndarray:
     if label.choices:
         return _is_among(label, column)
     if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from funnelrank.errors import UserError, nearest
 from funnelrank.features.types.base import FeatureColumn
@@ -13,7 +12,7 @@ from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import KeyKind, item_type, key_kind
 from funnelrank.parquet.manifest import Manifest, blaming
 from funnelrank.parquet.reader import Reader
-from funnelrank.parquet.sample import read_sample
+from funnelrank.parquet.sample import Sample, choose_sample
 from funnelrank.parquet.selection import Selection
 
 
@@ -47,10 +46,14 @@ def feature_columns(job: Job, manifest: Manifest) -> list[FeatureColumn]:
 
 
 def key_kinds(columns: list[FeatureColumn], manifest: Manifest) -> dict[str, KeyKind]:
-    """Whether each keyed table takes integers or text. All its columns must agree, in every file."""
+    """Whether each keyed table takes integers or text. All its columns must agree, in every file.
+
+    A text that is cut into keys goes by the table's other columns.
+    """
     first: dict[str, tuple[KeyKind, str, str]] = {}
     keyed = [column for column in columns if column.type.is_keyed]
-    for column in keyed:
+    cut = [column for column in keyed if column.feature.split or column.feature.type == "text"]
+    for column in (each for each in keyed if each not in cut):
         for path, stored in manifest.types(column.name).items():
             with blaming(path):
                 kind = key_kind(column.name, item_type(stored))
@@ -59,26 +62,21 @@ def key_kinds(columns: list[FeatureColumn], manifest: Manifest) -> dict[str, Key
                     f'{path}: column "{column.name}" holds {kind}, but "{seen[1]}" in {seen[2]} holds {seen[0]}, '
                     f'and both feed table "{column.table}". Write them in one type.'
                 )
-    return {column.table: first[column.table][0] if column.table in first else "integers" for column in keyed}
+    kinds: dict[str, KeyKind] = {column.table: "text" if column in cut else "integers" for column in keyed}
+    return kinds | {table: kind for table, (kind, _, _) in first.items()}
 
 
-def sample_values(
-    columns: list[FeatureColumn], kinds: Mapping[str, KeyKind], manifest: Manifest
-) -> dict[str, pa.ChunkedArray]:
-    """What each column's type keeps of a sample."""
+def sample_of(columns: list[FeatureColumn], kinds: Mapping[str, KeyKind], manifest: Manifest, scale: int = 1) -> Sample:
+    """Its chunks hold what each column's type keeps."""
 
     def transform(rows: pa.RecordBatch) -> pa.RecordBatch:
         return pa.record_batch(
-            {
-                each.name: each.type.sample(each.name, rows[each.name], kinds.get(each.table, "integers"))
-                for each in columns
-            }
+            {each.name: each.type.sample(each, rows[each.name], kinds.get(each.table, "integers")) for each in columns}
         )
 
     wanted = {column.name: f"features.{column.source}" for column in columns}
-    reader = Reader(manifest, Selection(wanted, {each.name for each in columns if each.feature.optional}), transform)
-    table = pa.Table.from_batches(read_sample(reader, len(columns)))
-    return {
-        column.name: pc.list_flatten(table[column.name]) if column.type.is_keyed else table[column.name]
-        for column in columns
-    }
+    selection = Selection(wanted, {each.name for each in columns if each.feature.optional})
+    manifest = manifest.with_partitions(
+        text=[each.name for each in columns if kinds.get(each.table) == "text"], numbers=list(wanted)
+    )
+    return choose_sample(Reader(manifest, selection, transform), scale=scale)

@@ -8,28 +8,25 @@ from funnelrank.errors import listing
 from funnelrank.features.labels import observed
 from funnelrank.features.survey import feature_columns
 from funnelrank.intake.findings import Finding, noting
-from funnelrank.intake.partitions import missing_partitions, unfinished_partitions
+from funnelrank.intake.partitions import missing_partitions
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import MAX_LANES
-from funnelrank.job.tasks import Task
 from funnelrank.parquet.manifest import Manifest, blaming, scan
+from funnelrank.runs.settings import settled
 from funnelrank.stream.schedule import default_lanes
 
 
-def scan_job(job: Job) -> tuple[Manifest, Manifest | None]:
-    """The training and validation data, with the extremes of each label in each file."""
-    watch = {task.label.column for task in _untransformed(job).values()}
-    train = scan(job.data.train, "data.train", watch=watch)
-    return train, scan(job.data.valid, "data.valid", watch=watch) if job.data.valid else None
+def scan_job(job: Job) -> tuple[Job, Manifest, Manifest | None]:
+    """See `settled`. The manifests have the extremes of each label in each file."""
+    watch = {task.label.column for task in job.tasks.values() if task.label.is_plain}
+    return settled(job, scan(job.data.train, "data.train", watch=watch), watch)
 
 
 def footer_findings(job: Job, train: Manifest, valid: Manifest | None) -> list[Finding]:
-    findings = list(_shared_files(train, valid)) if valid else []
-    sides = [("data.train", job.data.train, train, valid), ("data.valid", job.data.valid, valid, train)]
-    for key, sources, data, other in sides:
-        if sources and data:
-            findings += [*missing_partitions(key, sources, data, other), *unfinished_partitions(key, data)]
-            findings += _labels_out_of_range(job, data)
+    findings = [*missing_partitions("data.train", job.data.train, train, valid), *_labels_out_of_range(job, train)]
+    if valid and isinstance(job.data.valid, list):
+        findings += [*_shared_files(train, valid), *missing_partitions("data.valid", job.data.valid, valid, train)]
+        findings += _labels_out_of_range(job, valid)
     return findings
 
 
@@ -60,19 +57,12 @@ def starved_workers(job: Job, train: Manifest) -> Iterator[Finding]:
         )
 
 
-def _untransformed(job: Job) -> dict[str, Task]:
-    """The tasks whose label is a column's value as it stands."""
-    return {
-        name: task
-        for name, task in job.tasks.items()
-        if task.label.model_dump(exclude_none=True).keys() <= {"column", "optional"}
-    }
-
-
 def _labels_out_of_range(job: Job, data: Manifest) -> list[Finding]:
     """A sample would miss one bad value in one file, but that file's footer has it."""
     findings: list[Finding] = []
-    for name, task in _untransformed(job).items():
+    for name, task in job.tasks.items():
+        if not task.label.is_plain:
+            continue
         column = task.label.column
         files = {file.extremes[column]: file for file in reversed(data.files) if column in file.extremes}
         with noting(findings, "label"):
@@ -85,8 +75,9 @@ def _labels_out_of_range(job: Job, data: Manifest) -> list[Finding]:
 def _shared_files(train: Manifest, valid: Manifest) -> Iterator[Finding]:
     if shared := valid.files_also_in(train):
         yield Finding(
-            "warning",
+            "error",
             "overlap",
             f"data.valid shares {len(shared):,} file(s) with data.train, or copies of them, so its metrics would "
-            f"flatter the model: {listing((str(file.location) for file in shared), 2)}. Keep each file in one of them.",
+            f"flatter the model: {listing((str(file.location) for file in shared), 2)}. Keep each file in one of them, "
+            "or hold out a share of the rows: data.valid: 0.1.",
         )

@@ -4,14 +4,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from funnelrank.features.encoding import NO_FEATURES, Encoder, measuring_encoder
-from funnelrank.features.fit import fit_encoding, fit_features, require_labels
+from funnelrank.features.fit import fit_encoding, fit_features
+from funnelrank.features.label_means import require_labels
 from funnelrank.intake import features, footers, funnel, tables
 from funnelrank.intake.findings import Finding, noting, worst_first
 from funnelrank.intake.leaks import find_leaks
 from funnelrank.intake.speed import stream_speed
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.runs.start import settled
 from funnelrank.stream.schedule import choose_order
 
 
@@ -25,8 +25,7 @@ class _Report:
 def check_job(job: Job, with_speed: bool) -> dict[str, Any]:
     report, speed = _Report(), None
     with noting(report.findings, "files"):
-        train, valid = footers.scan_job(job)
-        job = settled(job, train)
+        job, train, valid = footers.scan_job(job)
         for name, data in (("train", train), ("valid", valid)):
             report.data |= {name: {"files": len(data.files), "rows": data.rows}} if data else {}
         report.findings += [*footers.footer_findings(job, train, valid), *footers.starved_workers(job, train)]

@@ -14,16 +14,18 @@ Width = Annotated[int, Field(ge=4, le=2048, multiple_of=4)]
 # A table's rows are numbered with 32-bit integers.
 TableRows = Annotated[int, Field(ge=2, lt=2**31)]
 
-DEFAULT_BUCKETS = 200_000
 MAX_FEATURES = 5_000
 _TABLE_KEYS = ("buckets", "max_size", "dim", "sharding")
 _PLACED = {"dim": None, "sharding": None}
-_COLUMN = {"columns": None, "role": None, "serve_as": None, "optional": None}
+_READ = {"optional": None, "trusted": None}
+_COLUMN = {"columns": None, "role": None, "serve_as": None, **_READ}
+_LISTED = {"split": None, "pad": None}
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "id": {"table": None, "buckets": None, **_PLACED, **_COLUMN},
-    "category": {"table": None, "max_size": None, **_PLACED, **_COLUMN},
+    "id": {"table": None, "buckets": None, **_PLACED, **_COLUMN, **_LISTED},
+    "category": {"table": None, "max_size": None, **_PLACED, **_COLUMN, **_LISTED},
     "number": {"bins": 32, **_PLACED, **_COLUMN},
-    "vector": {"length": None, "optional": None},
+    "vector": {"length": None, **_READ},
+    "text": {"buckets": None, **_PLACED, **_READ},
     "sequence": {
         "table": None,
         "buckets": None,
@@ -33,7 +35,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "max_length": 50,
         "timestamps": None,
         "now": None,
-        "optional": None,
+        **_READ,
+        **_LISTED,
     },
     "leaves": {"task": None, "features": None, "trees": 30, "depth": 4, **_PLACED},
 }
@@ -42,18 +45,24 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 class Feature(Section):
     choice = Choice("type", _OPTIONS)
 
-    type: Literal["id", "category", "number", "vector", "sequence", "leaves"]
+    type: Literal["id", "category", "number", "vector", "text", "sequence", "leaves"]
     """`id` is hashed, and `category` has a fitted vocabulary; both pool a list. `number` is a quantile bin and a
-    normalised value. `vector` is a ready-made embedding. `sequence` is a history of ids, oldest first. `leaves` embeds
-    XGBoost's leaves, and reads no column of its own."""
+    normalised value. `vector` is a ready-made embedding. `text` is hashed words and word pairs. `sequence` is a history
+    of ids, oldest first. `leaves` embeds XGBoost's leaves, and reads no column of its own."""
     columns: Name | None = None
     """A pattern such as `stat_*`. Each column that matches is a feature, and the key is only a name."""
     optional: Flag = None
     """Where a file lacks the column, its values are missing. Some training file must have it. Default: `false`."""
+    trusted: Flag = None
+    """The column is known at the time of ranking, so it is not checked for leaks. Default: `false`."""
+    split: Name | None = None
+    """The separator of a list that is written as one text, such as `|` in `drama|comedy`."""
+    pad: Scalar | None = None
+    """The value that fills lists to one length. It is dropped. `false` says that no value is padding."""
     table: Name | None = None
     """Features that name one table share it. Default: the column's name."""
     buckets: TableRows | None = None
-    """The rows of a hashed table. Default: `200000`."""
+    """The rows of a hashed table. Default: at least four for each id in the data, and at least 200,000."""
     max_size: TableRows | None = None
     """The rows of a vocabulary, with one for unknown values. Default: room for twice the values seen."""
     bins: Annotated[int, Field(ge=2, le=4096)] | None = None
@@ -98,6 +107,8 @@ class Feature(Section):
             raise Mistake("now", "would be ignored without `timestamps`. Remove it, or name their column.")
         if self.serve_as is not None and self.role != "bias":
             raise Mistake("serve_as", "would be ignored: it is for a feature with role: bias.")
+        if self.pad is True:
+            raise Mistake("pad", "must be the value that fills the lists, such as 0.")
         if self.type == "leaves" and not self.task:
             raise Mistake("task", "is needed: name the task that the trees are fitted to.")
         return self

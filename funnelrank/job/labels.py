@@ -11,7 +11,7 @@ class Label(Section):
     """A column, perhaps divided by another, then either tested or clipped."""
 
     column: Name
-    """The column that is read. A null or a NaN is not observed."""
+    """The column that is read. A null or a NaN is not observed, unless `missing` is given."""
     over: Name | None = None
     """A column to divide by. A ratio over zero is not observed."""
     equals: Scalar | None = None
@@ -22,6 +22,8 @@ class Label(Section):
     """Gives 1 where the value is this or more, and 0 elsewhere."""
     clip: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     """`[low, high]`: the value is held within them."""
+    missing: float | None = None
+    """The label of a row whose column is null or NaN, such as 0 where a left join found no event."""
     optional: Flag = None
     """Where a file lacks the column, the label is not observed. Default: `false`."""
 
@@ -32,6 +34,8 @@ class Label(Section):
             raise Mistake(used[1], f"cannot be combined with {used[0]}. Keep one of them.")
         if self.over and self.choices:
             raise Mistake("over", f"cannot be combined with {used[0]}. Use at_least or clip on a ratio.")
+        if self.missing is not None and self.optional:
+            raise Mistake("missing", "would label every row of a file that lacks the column. Remove it, or `optional`.")
         if self.clip and self.clip[0] >= self.clip[1]:
             raise Mistake("clip", "must be [low, high], with low under high.")
         if len({isinstance(choice, str) for choice in self.choices}) > 1:
@@ -41,6 +45,11 @@ class Label(Section):
     @property
     def choices(self) -> list[Scalar]:
         return self.one_of or ([] if self.equals is None else [self.equals])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the column's value as it stands."""
+        return self.model_dump(exclude_none=True).keys() <= {"column", "optional", "missing"}
 
     @property
     def columns(self) -> list[str]:

@@ -36,6 +36,9 @@ class _Generator(GenerateJsonSchema):
         choices = found["anyOf"] if found.keys() == {"anyOf"} else [found]
         return {"anyOf": choices if _NULL in choices else [*choices, _NULL], **default}
 
+    def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
+        return {"anyOf": [self.generate_inner(each) for each in schema["choices"].values()]}
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 

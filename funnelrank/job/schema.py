@@ -75,6 +75,11 @@ class Job(Section):
         sampling = self.data.negative_sampling
         return (self.graph.index(sampling.task), sampling.rate) if sampling else None
 
+    @property
+    def holds_out_by_default(self) -> bool:
+        """With nothing to say when to stop, the last epoch would be served, and rare ids have overfitted by then."""
+        return not self.data.valid and "epochs" not in self.train.model_fields_set
+
     def resolved(self) -> dict[str, Any]:
         """The job as plain values, with every default written out."""
         return self.model_dump(mode="json", exclude_none=True)
@@ -88,6 +93,9 @@ class Job(Section):
         self._check_named_tasks()
         self._check_sharding()
         self._check_validation()
+        for name, task in self.tasks.items():
+            if task.listwise and not self.data.request:
+                raise Mistake(f"tasks.{name}.listwise", "needs data.request, the column that names each row's request.")
         if self.score:
             self.score.fitted_to(self.graph)
         if all(task.stop_gradient or not task.weight for task in self.tasks.values()):
@@ -132,7 +140,8 @@ class Job(Section):
         check_validation_metric(validation.metric, self.tasks, self.data)
         said = validation.model_dump(exclude_unset=True)
         # A run's job.yaml has every default written out, which asks for nothing.
-        if said and not self.data.valid and said != Validate().model_dump(exclude_none=True):
+        validates = self.data.valid or self.holds_out_by_default
+        if said and not validates and said != Validate().model_dump(exclude_none=True):
             raise Mistake(
                 "train.validate", "would be ignored: there is no data.valid. Name the held-out data, or remove it."
             )

@@ -4,9 +4,9 @@ import os
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from funnelrank.job.section import Count, Mistake, Name, OneOrMore, Section, Shorthand, short_for
+from funnelrank.job.section import Count, Flag, Mistake, Name, OneOrMore, Section, Shorthand, short_for
 
 MAX_LANES = 256
 
@@ -63,9 +63,16 @@ class Source(Section):
     """The Hive partitions to keep, by column. A file must meet every condition."""
     require_success: bool = False
     """Refuses a folder that its writer has not marked with `_SUCCESS`."""
+    allow_gaps: Flag = None
+    """Reads what is there, though a partition is still being written, a file has no bytes, or a partition that `where`
+    names is missing. Default: `false`."""
 
 
 Sources = Annotated[list[Annotated[Source, short_for("path")]], Field(min_length=1), OneOrMore]
+SourcesOrShare = Annotated[
+    Annotated[Sources, Tag("[sources]")] | Annotated[float, Field(gt=0, le=0.5), Tag("[share]")],
+    Discriminator(lambda value: "[share]" if isinstance(value, float) else "[sources]"),
+]
 
 
 class NegativeSampling(Section):
@@ -78,8 +85,9 @@ class NegativeSampling(Section):
 class Data(Section):
     train: Sources
     """The rows to train on."""
-    valid: Sources | None = None
-    """Held-out rows. They pick the best checkpoint, and stop the run early."""
+    valid: SourcesOrShare | None = None
+    """Held-out rows, or a share of `data.train` to hold out, such as `0.1`. They pick the best checkpoint, and stop the
+    run early. Default: unless `train.epochs` is set, 0.05, or a million rows if that is less."""
     group: Name | None = None
     """The column that GAUC and confidence intervals group rows by, such as the user."""
     request: Name | None = None
@@ -96,14 +104,21 @@ class Data(Section):
     shuffle_rows: Count | None = None
     """How many rows all the lanes together hold for shuffling. Default: 262,144 or 16 batches, whichever is more;
     fewer if rows are wide."""
+    shuffle_on_disk: bool | None = None
+    """Whether each worker shuffles all its rows through a temporary file. Default: where a sample shows that the log
+    is sorted, by a label or a feature."""
     threads: Annotated[int, Field(ge=1, le=MAX_LANES)] | None = None
     """How many threads decode and encode each worker's rows. It changes no batch. Default: its cores, up to 8."""
     negative_sampling: NegativeSampling | None = None
     """Trains on only a share of one task's negative rows."""
 
+    @property
+    def held_out_share(self) -> float | None:
+        return self.valid if isinstance(self.valid, float) else None
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key in ("lanes", "shuffle_rows"):
+        for key in ("lanes", "shuffle_rows", "shuffle_on_disk"):
             if self.order == "as_written" and getattr(self, key):
                 raise Mistake(key, "would be ignored: as_written reads one lane, unshuffled. Remove it.")
         return self

@@ -33,7 +33,12 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
 
 
 def plain(column: pa.Array) -> pa.Array:
-    """The values themselves. A UUID is its usual text, which is how most writers keep it."""
+    """The values themselves. A UUID is its usual text, which is how most writers keep it.
+
+    A column with no value has whichever type its writer guessed, so it comes out as nulls.
+    """
+    if _is_blank(column):
+        return pa.nulls(len(column))
     if types.is_dictionary(column.type):
         return plain(column.dictionary).take(column.indices)
     if types.is_run_end_encoded(column.type):
@@ -45,6 +50,13 @@ def plain(column: pa.Array) -> pa.Array:
     if types.is_string_view(column.type) or types.is_binary_view(column.type):
         return column.cast(pa.large_binary())  # few of Arrow's kernels take views
     return column
+
+
+def _is_blank(column: pa.Array) -> bool:
+    if types.is_floating(column.type) and len(column):
+        first = column[0].as_py()
+        return (first is None or first != first) and bool(np.isnan(column.to_numpy(zero_copy_only=False)).all())
+    return bool(0 < len(column) == column.null_count)
 
 
 def _uuid_text(uuids: pa.Array) -> pa.Array:
@@ -157,7 +169,7 @@ def as_numbers(name: str, column: pa.Array) -> np.ndarray:
 def in_one_unit(name: str, column: pa.Array, in_seconds: bool) -> np.ndarray:
     """A time type is read as seconds, while a plain number has a unit that only its writer knows."""
     numbers, kind = as_numbers(name, column), item_type(column.type)
-    if not pa.types.is_null(kind) and is_time(kind) != in_seconds:
+    if not pa.types.is_null(kind) and is_time(kind) != in_seconds and not _is_blank(column):
         expected = "a date or time type" if in_seconds else "plain numbers"
         raise BadColumn(
             f'column "{name}" holds {kind}, where the feature was fitted to {expected}, so their units may '
@@ -176,6 +188,29 @@ def as_lists(name: str, column: pa.Array) -> Lists:
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
     require_short(name, int(lengths.max(initial=0)))
     return Lists(lengths, column.flatten())
+
+
+def split_lists(name: str, column: pa.Array, separator: str, keys: KeyKind) -> Lists:
+    """The lists that are written as text, such as `drama | comedy`. An empty item is null."""
+    if is_list(column.type):
+        return as_lists(name, column)
+    lists = as_lists(name, pc.split_pattern(as_text(name, column), separator))
+    items = pc.utf8_trim_whitespace(lists.items.cast(pa.large_string()))
+    items = pc.if_else(pc.equal(items, ""), None, items)
+    try:
+        return Lists(lists.lengths, items.cast(pa.int64()) if keys == "integers" else items)
+    except pa.ArrowInvalid as error:
+        raise BadColumn(f'column "{name}" must list integers, as its table holds those. {error}.') from error
+
+
+def as_text(name: str, column: pa.Array) -> pa.Array:
+    column = plain(column)
+    if not (types.is_null(column.type) or _is_text(column.type)):
+        raise BadColumn(f'column "{name}" holds {column.type}, but text is needed. Cast it to text.')
+    try:
+        return column.cast(pa.large_string())
+    except pa.ArrowInvalid as error:
+        raise BadColumn(f'column "{name}" holds bytes that are not UTF-8. Write it as UTF-8 text.') from error
 
 
 def require_short(name: str, length: int) -> None:

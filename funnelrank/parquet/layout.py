@@ -7,10 +7,12 @@ import pyarrow.parquet as pq
 
 from funnelrank.errors import UserError
 from funnelrank.parquet.columns import require_short
+from funnelrank.parquet.footer import open_parquet
 from funnelrank.parquet.manifest import Manifest, keys_from_path, row_groups
 from funnelrank.parquet.selection import Selection
 
 _BYTES = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
+_LONGEST_KEY, _BYTES_IN_AN_ITEM = 128, 4
 
 
 @dataclass(frozen=True)
@@ -19,21 +21,25 @@ class Layout:
     stored: list[str]
     lists: dict[int, str]
     """The wanted columns that hold lists, by their place in the footer."""
+    texts: list[int]
+    """The others that hold bytes."""
     has_text: bool
     """Whether any holds bytes, which can be of any size."""
     constants: dict[str, pa.Scalar]
 
     def items_in_a_row(self, group: int) -> int:
+        """Of lists, and of long text, which becomes a list of words."""
         described, items = self.footer.row_group(group), 0
         for at, name in self.lists.items():
             require_short(name, mean_length := described.column(at).num_values // described.num_rows)
             items += mean_length
-        return items
+        sizes = (described.column(at).total_uncompressed_size // described.num_rows for at in self.texts)
+        return items + sum(size // _BYTES_IN_AN_ITEM for size in sizes if size > _LONGEST_KEY)
 
 
 def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
     file, types = manifest.files[at], manifest.partition_types
-    with pq.ParquetFile(file.location.path, filesystem=file.location.filesystem) as parquet:
+    with open_parquet(file.location.path, filesystem=file.location.filesystem) as parquet:
         footer, schema = parquet.metadata, parquet.schema_arrow
     if row_groups(footer) != file.groups:
         raise UserError(f"{file.location}: changed while it was being read. Use data that is complete.")
@@ -44,13 +50,14 @@ def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
         (place, leaf, name) for place, leaf in enumerate(footer.schema) for name in _names(leaf.path) if name in stored
     ]
     lists = {place: name for place, leaf, name in leaves if leaf.max_repetition_level}
+    texts = [place for place, leaf, _ in leaves if leaf.physical_type in _BYTES and place not in lists]
     has_text = any(leaf.physical_type in _BYTES for _, leaf, _ in leaves)
     constants = {
         key: pa.scalar(None if value is None else manifest.typed(key, value), types[key])
         for key, value in file.partition.items()
         if key in keys and key in stored
     }
-    return Layout(footer, sorted(stored.keys() - constants.keys()), lists, has_text, constants)
+    return Layout(footer, sorted(stored.keys() - constants.keys()), lists, texts, has_text, constants)
 
 
 def _names(path: str) -> list[str]:

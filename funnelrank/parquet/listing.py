@@ -1,26 +1,21 @@
 """From paths, globs and partition filters to a sorted list of files."""
 
-import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
-from urllib.parse import unquote
 
 from pyarrow import fs
 
-from funnelrank.errors import UserError, listing, nearest
+from funnelrank.errors import UserError, nearest
 from funnelrank.job.sources import Partitions, Source
+from funnelrank.parquet.gaps import SCRATCH, SUCCESS, refuse_gaps, require_success, unmarked
+from funnelrank.parquet.partitions import absent, is_kept, partition_of
+from funnelrank.parquet.table_formats import refuse_part_of_table, refuse_table
 from funnelrank.storage import Location, locate
 
-log = logging.getLogger(__name__)
-SUCCESS = "_SUCCESS"
 _CHECKSUMS = (".crc", ".md5", ".sha1", ".sha256")
-_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-Partition = dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -29,23 +24,34 @@ class ListedFile:
     size: int
 
 
-def partition_of(folder: str) -> Partition:
-    """The Hive partition values, `key=value`, along a folder's path. Keys are in lower case, as Hive has them."""
-    pairs = (part.split("=", 1) for part in folder.split("/") if "=" in part)
-    return {unquote(key).lower(): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+@dataclass
+class _Writing:
+    """What the listings of one source show of its writer's progress."""
 
-
-def is_integer(text: str) -> bool:
-    return re.fullmatch(r"-?[0-9]{1,18}", text) is not None
+    marks: dict[str, bool] = field(default_factory=dict)
+    busy: list[str] = field(default_factory=list)
+    empty: list[str] = field(default_factory=list)
 
 
 def list_files(sources: Sequence[Source], key: str, pool: Executor) -> list[ListedFile]:
     """Each file once: the sources in the order given, and each one's files by path."""
     files: dict[str, ListedFile] = {}
     for source in sources:
-        for path in source.path:
-            for file in _list(path, source, key, pool):
-                files.setdefault(str(file.location), file)
+        where, writing = {name.lower(): each for name, each in (source.where or {}).items()}, _Writing()
+        found = [file for path in source.path for file in _list(locate(path), where, writing, key, pool)]
+        folders = {file.location.parent.path: file.location.parent for file in found}
+        if source.require_success:
+            require_success(list(folders.values()), key, pool)
+        if not source.allow_gaps:
+            gaps = {
+                f"A {SCRATCH} folder shows that these are being written": writing.busy,
+                f"These lack the {SUCCESS} that other partitions have": list(unmarked(folders, writing.marks)),
+                "These hold no bytes": writing.empty,
+                "`where` names these, and there are no files": list(absent(where, list(map(partition_of, folders)))),
+            }
+            refuse_gaps(key, gaps)
+        for file in found:
+            files.setdefault(str(file.location), file)
     return list(files.values())
 
 
@@ -54,36 +60,33 @@ def would_list(source: Source, file: Location) -> bool:
     for path in source.path:
         root, pattern = _split_glob(locate(path))
         for top, place in ((str(root), str(file)), (root.resolved(), file.resolved())):
-            if place.startswith(top := top.rstrip("/") + "/"):
-                patterns = [pattern]
-                for name in place.removeprefix(top).split("/"):
-                    patterns = [left for rest in patterns for left in _after(name, rest)]
-                if [] in patterns:
-                    return True
+            top = top.rstrip("/") + "/"
+            if place.startswith(top) and [] in _below(place.removeprefix(top).split("/"), pattern):
+                return True
     return False
 
 
-def _list(path: str, source: Source, key: str, pool: Executor) -> list[ListedFile]:
-    root, where = locate(path), {name.lower(): each for name, each in (source.where or {}).items()}
-    found = sorted(_walk(root, where, pool), key=lambda entry: entry.path)
-    entries = [entry for entry in found if entry.size and entry.base_name != SUCCESS]
-    if empty := [entry.path for entry in found if not entry.size and entry.extension == "parquet"]:
-        log.warning("%s: left out, as they hold no bytes: %s", key, listing(empty))
-    if not entries:
+def _list(
+    root: Location, where: Mapping[str, Partitions], writing: _Writing, key: str, pool: Executor
+) -> list[ListedFile]:
+    found = sorted(_walk(root, where, writing, pool), key=lambda entry: _in_order(entry.path))
+    writing.empty += [entry.path for entry in found if not entry.size and entry.extension == "parquet"]
+    if not (files := [ListedFile(replace(root, path=entry.path), entry.size) for entry in found if entry.size]):
         cure = f"Check the path and {key}.where." if where else "Check the path."
-        raise UserError(f"{key}: no files at {root}. {cure}")
-    files = [ListedFile(replace(root, path=entry.path), entry.size) for entry in entries]
-    folders = {file.location.parent.path: file.location.parent for file in files}
-    for folder in folders.values():
+        raise UserError(f"{key}: no files {'that hold bytes ' * bool(found)}at {root}. {cure}")
+    for folder in {file.location.parent.path: file.location.parent for file in files}.values():
         partition = partition_of(folder.path)
         for column in sorted(where.keys() - partition.keys()):
             raise UserError(
                 f'{key}.where: {folder} is in no partition "{column}"; `where` picks folders named '
                 f"{column}=VALUE. {nearest(column, partition)}"
             )
-    if source.require_success:
-        _require_success(list(folders.values()), key, pool)
     return files
+
+
+def _in_order(path: str) -> tuple[str, str]:
+    """Numbers sort as numbers, so part.2 comes before part.10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), path), path
 
 
 def _split_glob(root: Location) -> tuple[Location, list[str]]:
@@ -94,37 +97,50 @@ def _split_glob(root: Location) -> tuple[Location, list[str]]:
     return root, pattern
 
 
-def _walk(root: Location, where: Mapping[str, Partitions], pool: Executor) -> Iterator[fs.FileInfo]:
+def _walk(root: Location, where: Mapping[str, Partitions], writing: _Writing, pool: Executor) -> Iterator[fs.FileInfo]:
     """Lists level by level, so that a folder which the filter or the glob rules out is never opened."""
     root, pattern = _split_glob(root)
-    level = [(root.info(), pattern)]
+    level = [(top := root.info(), pattern)]
+    if top.type == fs.FileType.Directory:
+        refuse_part_of_table(root)
     while level:
         folders = []
         for entry, rest in level:
-            if entry.is_file and not rest and _kept(entry.path.rpartition("/")[0], where):
+            if entry.is_file and not rest and is_kept(entry.path.rpartition("/")[0], where):
                 yield entry
-            elif entry.type == fs.FileType.Directory and _kept(entry.path, where):
+            elif entry.type == fs.FileType.Directory and is_kept(entry.path, where):
                 folders.append((replace(root, path=entry.path), rest))
-        listings = pool.map(Location.entries, [folder for folder, _ in folders])
-        level = [
-            (entry, left)
-            for (_, rest), entries in zip(folders, listings, strict=True)
-            for entry in entries
-            if not _is_hidden(entry)
-            for left in _after(entry.base_name, rest)
-        ]
+        level = []
+        for (folder, rest), entries in zip(folders, pool.map(lambda each: each[0].entries(), folders), strict=True):
+            refuse_table(folder, names := {entry.base_name for entry in entries})
+            writing.marks[folder.path] = SUCCESS in names
+            if SCRATCH in names and _is_being_written(folder, rest, where):
+                writing.busy.append(str(folder))
+            level += [(each, left) for each in entries if not _is_hidden(each) for left in _after(each.base_name, rest)]
+
+
+def _is_being_written(folder: Location, pattern: list[str], where: Mapping[str, Partitions]) -> bool:
+    """Spark keeps its scratch folder at the table's root, even while it writes only a day that is not asked for."""
+    with folder.reporting("be listed"):
+        below = folder.filesystem.get_file_info(fs.FileSelector((folder / SCRATCH).path, True, recursive=True))
+    paths = [each.path.removeprefix(folder.path).split("/") for each in below if each.is_file]
+    if not (coming := [names for path in paths if (names := [name for name in path[:-1] if "=" in name])]):
+        return where.keys() <= partition_of(folder.path).keys()
+    return any(is_kept("/".join(names), where) and _below(names, pattern) for names in coming)
 
 
 def _is_hidden(entry: fs.FileInfo) -> bool:
     """Markers, checksums and writers' scratch folders, but not a partition such as `_day=1`."""
     name = entry.base_name
-    if name in _TABLE_LOGS:
-        raise UserError(
-            f"{entry.path}: this is a {_TABLE_LOGS[name]} table, whose folder also holds rows that were deleted or "
-            "replaced. Export a snapshot of it as plain Parquet."
-        )
     scratch = name.startswith("_") and (entry.is_file or "=" not in name)
     return bool(scratch or name.startswith(".") or name.endswith(_CHECKSUMS))
+
+
+def _below(names: Iterable[str], pattern: list[str]) -> list[list[str]]:
+    patterns = [pattern]
+    for name in names:
+        patterns = [left for rest in patterns for left in _after(name, rest)]
+    return patterns
 
 
 def _after(name: str, pattern: list[str]) -> list[list[str]]:
@@ -134,38 +150,3 @@ def _after(name: str, pattern: list[str]) -> list[list[str]]:
     if pattern[0] == "**":
         return [pattern, *_after(name, pattern[1:])]
     return [pattern[1:]] if fnmatchcase(name, pattern[0]) else []
-
-
-def _kept(folder: str, where: Mapping[str, Partitions]) -> bool:
-    return all(_matches(value, where[key]) for key, value in partition_of(folder).items() if key in where)
-
-
-def _matches(value: str | None, wanted: Partitions) -> bool:
-    if value is None:
-        return False
-    within = partial(_within, value)
-    return within(*wanted.between) if wanted.between else any(within(one, one) for one in wanted.one_of or [])
-
-
-def _within(value: str, first: str, last: str) -> bool:
-    if all(map(is_integer, (value, first, last))):
-        return int(first) <= int(value) <= int(last)
-    # pandas writes a day as "2026-05-07 00:00:00", which sorts after the day's own name.
-    return first <= value and (value <= last or re.match(rf"{re.escape(last)}[ T]\d\d:", value) is not None)
-
-
-def _require_success(folders: list[Location], key: str, pool: Executor) -> None:
-    """Hive marks each partition, and Spark the table's root. The lowest marker found sets the rule."""
-    levels = folders
-    while True:
-        distinct = list({level.path: level for level in levels}.values())
-        marked = list(pool.map(lambda folder: (folder / SUCCESS).is_file(), distinct))
-        if all(marked):
-            return
-        if any(marked) or not all("=" in level.name for level in distinct):
-            unmarked = [level for level, mark in zip(distinct, marked, strict=True) if not mark]
-            raise UserError(
-                f"{key}: no {SUCCESS} in {listing(map(str, unmarked if any(marked) else folders))}, so the "
-                "writer may not have finished. Wait for it, or leave that partition out with `where`."
-            )
-        levels = [level.parent for level in distinct]

@@ -1,20 +1,25 @@
 """The manifest: which files a dataset has, and how many rows each of their row groups holds."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
 from funnelrank.errors import Error, UserError
-from funnelrank.job.sources import Source
+from funnelrank.job.sources import Data, Source
 from funnelrank.parquet.columns import BadColumn, is_time, item_type
-from funnelrank.parquet.listing import ListedFile, Partition, is_integer, list_files, partition_of
+from funnelrank.parquet.footer import blank_columns, extremes, open_parquet
+from funnelrank.parquet.holdout import Side
+from funnelrank.parquet.listing import ListedFile, list_files
+from funnelrank.parquet.partitions import Partition, is_integer, is_padded, partition_of
 from funnelrank.parquet.selection import Catalogue
 from funnelrank.storage import Location
 
@@ -24,7 +29,7 @@ _TEXT_FILES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
 
 class Piece(NamedTuple):
-    """Rows `start` to `stop` of one row group of one file."""
+    """Rows `start` to `stop` of one row group of one file, counting only the manifest's own."""
 
     file: int
     group: int
@@ -48,6 +53,9 @@ class File:
     def partition(self) -> Partition:
         return partition_of(self.location.parent.path)
 
+    def describe(self) -> dict[str, Any]:
+        return {"path": str(self.location), "groups": list(self.groups), "fingerprint": self.fingerprint}
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -55,27 +63,60 @@ class Manifest:
     partition_types: dict[str, pa.DataType]
     schemas: dict[str, pa.Schema]
     """Each distinct schema, partition columns included, under the first file that has it."""
+    side: Side | None = None
+    """Which of the files' rows are the manifest's own, where a share of them is held out."""
 
     @cached_property
     def rows(self) -> int:
-        return sum(sum(file.groups) for file in self.files)
+        return sum(piece.rows for piece in self.pieces())
 
     def pieces(self) -> list[Piece]:
         """Every row group that holds rows, as written."""
-        return [
-            Piece(at, group, 0, rows)
-            for at, file in enumerate(self.files)
-            for group, rows in enumerate(file.groups)
-            if rows
-        ]
+        groups = [(at, group) for at, file in enumerate(self.files) for group in range(len(file.groups))]
+        edges = np.cumsum([0, *(rows for file in self.files for rows in file.groups)])
+        sizes = np.diff(self.side.count_before(edges) if self.side else edges).tolist()
+        return [Piece(at, group, 0, rows) for (at, group), rows in zip(groups, sizes, strict=True) if rows]
+
+    def split(self, share: float) -> tuple["Manifest", "Manifest"]:
+        """The rows to train on, and a share that is held out."""
+        return replace(self, side=Side(self.rows, share, False)), replace(self, side=Side(self.rows, share, True))
+
+    def as_stored(self, piece: Piece) -> Piece:
+        """The rows of the row group that the piece lies within."""
+        if not self.side:
+            return piece
+        origin = self._origin(piece)
+        before = int(self.side.count_before(np.array(origin)))
+        first, last = (self.side.row_at(before + place) - origin for place in (piece.start, piece.stop - 1))
+        return piece._replace(start=first, stop=last + 1)
+
+    def own_rows(self, stored: Piece, chunks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The chunks of a piece `as_stored`, without the other side's rows."""
+        if not self.side:
+            yield from chunks
+            return
+        row = self._origin(stored) + stored.start
+        for chunk in chunks:
+            is_own = np.diff(self.side.count_before(np.arange(row, (row := row + len(chunk)) + 1))) > 0
+            if is_own.any():
+                yield chunk if is_own.all() else chunk.filter(is_own)
+
+    @cached_property
+    def _file_origins(self) -> list[int]:
+        return list(accumulate((sum(file.groups) for file in self.files), initial=0))
+
+    def _origin(self, piece: Piece) -> int:
+        return self._file_origins[piece.file] + sum(self.files[piece.file].groups[: piece.group])
 
     def partitions(self) -> list[list[Piece]]:
         """The row groups of each partition, in the order of the partitions' values."""
 
+        as_numbers = self.with_partitions(numbers=self.partition_types)
+
         def order(file: File) -> tuple[Any, ...]:
             values = [file.partition.get(key) for key in self.partition_types]
             return tuple(
-                (1,) if value is None else (0, self.typed(key, value))
+                (1,) if value is None else (0, as_numbers.typed(key, value))
                 for key, value in zip(self.partition_types, values, strict=True)
             )
 
@@ -94,15 +135,21 @@ class Manifest:
             return value.lower() == "true"
         return int(value) if self.partition_types[key] == pa.int64() else value
 
-    def with_text_partitions(self, columns: Collection[str]) -> "Manifest":
-        """A folder's name has no type: `shop=7` is text where the training data also had `shop=x`."""
-        keys = {column.lower() for column in columns} & self.partition_types.keys()
+    def with_partitions(self, text: Collection[str] = (), numbers: Collection[str] = ()) -> "Manifest":
+        """A folder's name has no type. `shop=7` is text where the training data also had `shop=x`, and `month=05`
+        is a number to what reads numbers."""
+        types = {column.lower(): pa.int64() for column in numbers if column.lower() in self._numerals}
+        types |= {column.lower(): pa.string() for column in text if column.lower() in self.partition_types}
 
         def retyped(each: pa.Field) -> pa.Field:
-            return each.with_type(pa.string()) if each.name in keys and each.metadata == _FROM_PATH else each
+            return each.with_type(types[each.name]) if each.name in types and each.metadata == _FROM_PATH else each
 
         schemas = {path: pa.schema(map(retyped, schema)) for path, schema in self.schemas.items()}
-        return replace(self, partition_types=self.partition_types | dict.fromkeys(keys, pa.string()), schemas=schemas)
+        return replace(self, partition_types=self.partition_types | types, schemas=schemas)
+
+    @cached_property
+    def _numerals(self) -> set[str]:
+        return {key for key, seen in _partition_values(self.files).items() if all(map(is_integer, seen))}
 
     def types(self, column: str) -> dict[str, pa.DataType]:
         """The column's type in each schema that has it, under that schema's first file."""
@@ -125,15 +172,14 @@ class Manifest:
 
     def files_also_in(self, other: "Manifest") -> list[File]:
         """By content, so that a copy of a file, or another path to it, counts too."""
+        if self.side and other.side == replace(self.side, is_held_out=not self.side.is_held_out):
+            return []
         theirs = {file.fingerprint for file in other.files}
         return [file for file in self.files if sum(file.groups) and file.fingerprint in theirs]
 
     def describe(self) -> list[dict[str, Any]]:
         """The manifest as it is stored with a run."""
-        return [
-            {"path": str(file.location), "groups": list(file.groups), "fingerprint": file.fingerprint}
-            for file in self.files
-        ]
+        return [file.describe() for file in self.files]
 
 
 def cut(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
@@ -156,23 +202,38 @@ def scan(sources: Sequence[Source], key: str, *, allow_empty: bool = False, watc
     """
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
         listed = list_files(sources, key, pool)
-        types = _partition_types(listed)
         files: list[File] = []
-        schemas: dict[tuple[Any, ...], tuple[str, pa.Schema]] = {}
-        empty: dict[tuple[Any, ...], tuple[str, pa.Schema]] = {}  # a file with no rows may have any schema
+        layouts: dict[tuple[Any, ...], tuple[File, pa.Schema, list[str]]] = {}
         try:
-            for file, schema in pool.map(partial(_read_footer, watch=watch), listed):
+            for file, schema, footer in pool.map(partial(_read_footer, watch=watch), listed):
                 files.append(file)
-                known = schemas if sum(file.groups) else empty
-                if (shape := (schema.serialize().to_pybytes(), *file.partition)) not in known:
-                    extra = [pa.field(key, types[key], metadata=_FROM_PATH) for key in keys_from_path(file, schema)]
-                    known[shape] = (str(file.location), pa.schema([*schema, *extra]))
+                shape = (bool(footer.num_rows), schema.serialize().to_pybytes(), *file.partition)
+                first, _, blank = layouts.get(shape, (file, schema, schema.names))
+                layouts[shape] = (first, schema, blank_columns(footer, blank))
         finally:
             pool.shutdown(cancel_futures=True)
-    manifest = Manifest(tuple(files), types, dict((schemas or empty).values()))
+    types = {key: _partition_type(seen) for key, seen in _partition_values(files).items()}
+    filled = [each for (has_rows, *_), each in layouts.items() if has_rows]  # a file with no rows may have any schema
+    schemas = {str(each[0].location): _schema(*each, types) for each in filled or layouts.values()}
+    manifest = Manifest(tuple(files), types, schemas)
     if not manifest.rows and not allow_empty:
         raise UserError(f"{key}: no rows in {len(files)} file(s), the first being {files[0].location}. Check the path.")
     return manifest
+
+
+def scan_valid(data: Data, train: Manifest, watch: Collection[str] = ()) -> tuple[Manifest, Manifest | None]:
+    """The rows to train on, which are `train` less any share that is held out, and the rows to validate on."""
+    if not isinstance(data.valid, float):
+        return train, scan(data.valid, "data.valid", watch=watch) if data.valid else None
+    if train.rows < 2:
+        raise UserError("data.valid: data.train has one row, so none can be held out. Remove it.")
+    return train.split(data.valid)
+
+
+def _schema(file: File, stored: pa.Schema, blank: list[str], types: dict[str, pa.DataType]) -> pa.Schema:
+    """A column that has no value has whichever type its writer guessed, so that type does not count."""
+    fields = [each.with_type(pa.null()) if each.name in blank else each for each in stored]
+    return pa.schema(fields + [pa.field(key, types[key], metadata=_FROM_PATH) for key in keys_from_path(file, stored)])
 
 
 def keys_from_path(file: File, schema: pa.Schema) -> list[str]:
@@ -220,34 +281,24 @@ def parquet_errors(location: Location, what: str) -> Iterator[None]:
         ) from error
 
 
-def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.Schema]:
+def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.Schema, pq.FileMetaData]:
     location = listed.location
     with parquet_errors(location, "the footer"), location.filesystem.open_input_file(location.path) as source:
-        parquet = pq.ParquetFile(source)
+        parquet = open_parquet(source)
         footer, schema = parquet.metadata, parquet.schema_arrow.remove_metadata()
-    extremes = _extremes(parquet, watch) if watch else {}
-    return File(location, row_groups(footer), fingerprint(footer, listed.size), extremes), schema
+    return File(location, row_groups(footer), fingerprint(footer, listed.size), extremes(footer, watch)), schema, footer
 
 
-def _extremes(parquet: pq.ParquetFile, columns: Collection[str]) -> dict[str, tuple[float, float]]:
-    footer, paths = parquet.metadata, [".".join(path) for path in parquet.reader.column_paths]
-    lowered, found = [path.lower() for path in paths], {}
-    for column in columns:
-        if lowered.count(column.lower()) == 1:
-            at = lowered.index(column.lower())
-            statistics = (footer.row_group(group).column(at).statistics for group in range(footer.num_row_groups))
-            ends = [end for each in statistics if each and each.has_min_max for end in (each.min, each.max)]
-            if ends and all(isinstance(end, int | float) for end in ends):
-                found[column] = (float(min(ends)), float(max(ends)))
-    return found
-
-
-def _partition_types(files: Sequence[ListedFile]) -> dict[str, pa.DataType]:
+def _partition_values(files: Sequence[File]) -> dict[str, set[str]]:
     values: dict[str, set[str]] = {}
     for folder in dict.fromkeys(file.location.parent.path for file in files):
         for key, value in partition_of(folder).items():
             values.setdefault(key, set()).update([] if value is None else [value.lower()])
-    return {
-        key: pa.int64() if all(map(is_integer, seen)) else pa.bool_() if seen <= {"true", "false"} else pa.string()
-        for key, seen in values.items()
-    }
+    return values
+
+
+def _partition_type(values: set[str]) -> pa.DataType:
+    """A writer pads no integer with zeros, so `01` was text."""
+    if all(is_integer(value) and not is_padded(value) for value in values):
+        return pa.int64()
+    return pa.bool_() if values <= {"true", "false"} else pa.string()

@@ -7,8 +7,8 @@ from math import ceil
 from typing import Generic, TypeVar
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from funnelrank.parquet.footer import open_parquet
 from funnelrank.parquet.layout import Layout, read_layout
 from funnelrank.parquet.manifest import Manifest, Piece, blaming, parquet_errors
 from funnelrank.parquet.selection import Selection
@@ -37,20 +37,33 @@ class Reader(Generic[T]):
     def read(self, pieces: Sequence[Piece]) -> Iterator[T]:
         return (transformed() for transformed in self.decode(pieces))
 
-    def decode(self, pieces: Sequence[Piece], rows_held: int = 0) -> Iterator[Callable[[], T]]:
+    def values_in_a_row(self, piece: Piece) -> int:
+        """On average, by the footer."""
+        location = self.manifest.files[piece.file].location
+        with blaming(location), parquet_errors(location, f"row group {piece.group}"):
+            return max(len(self._select.wanted), 1) + self._layout(piece.file).items_in_a_row(piece.group)
+
+    def decode(
+        self,
+        pieces: Sequence[Piece],
+        rows_held: int = 0,
+        thin: Callable[[pa.RecordBatch], pa.RecordBatch] | None = None,
+    ) -> Iterator[Callable[[], T]]:
         """For each chunk, the call that transforms it, which any thread may make.
 
         Larger chunks are faster, so a caller that holds `rows_held` encoded rows anyway gets chunks up to that size.
         Text can be of any size before it is encoded, so it never comes in a large chunk.
+        `thin` drops rows before they cost a transform.
         """
         for piece in pieces:
             location = self.manifest.files[piece.file].location
             with blaming(location), parquet_errors(location, f"row group {piece.group}"):
-                layout = self._layout(piece.file)
-                cells = max(len(self._select.wanted), 1) + layout.items_in_a_row(piece.group)
+                layout, cells = self._layout(piece.file), self.values_in_a_row(piece)
                 rows = _CHUNK_ROWS if layout.has_text else min(max(_CHUNK_ROWS, rows_held), _MOST_CHUNK_ROWS)
-                for chunk in self._chunks(location, piece, layout, max(min(rows, _CHUNK_CELLS // cells), 1)):
-                    yield partial(self._transformed, location, layout, chunk)
+                stored = self.manifest.as_stored(piece)
+                chunks = self._chunks(location, stored, layout, max(min(rows, _CHUNK_CELLS // cells), 1))
+                for chunk in self.manifest.own_rows(stored, chunks):
+                    yield partial(self._transformed, location, layout, thin(chunk) if thin else chunk)
 
     def _transformed(self, location: Location, layout: Layout, chunk: pa.RecordBatch) -> T:
         for key, value in layout.constants.items():
@@ -62,7 +75,7 @@ class Reader(Generic[T]):
         with location.filesystem.open_input_file(location.path) as source:
             # On a disk, only both of these settings together bound the memory. On an object store, fetching a row
             # group's columns in a few large requests is what makes it fast.
-            parquet = pq.ParquetFile(
+            parquet = open_parquet(
                 source,
                 metadata=layout.footer,
                 pre_buffer=location.is_remote,

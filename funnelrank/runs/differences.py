@@ -1,14 +1,15 @@
 """What a job takes from a stored run, and what keeps it from going on with one."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from funnelrank.errors import listing
 from funnelrank.job.schema import Job
 from funnelrank.job.section import Section
-from funnelrank.parquet.listing import partition_of
+from funnelrank.parquet.manifest import File
+from funnelrank.parquet.partitions import partition_of
 
 S = TypeVar("S", bound=Section)
 # These do not change what a step computes. The data is compared by its files, not by its paths.
@@ -55,7 +56,10 @@ def inherited(path: list[str], stored: S, new: S) -> S:
 
 
 def job_differences(stored: Job, new: Job) -> list[str]:
-    return [f"{key}: was {was}, is now {now}" for key, was, now in changed_keys([], stored.resolved(), new.resolved())]
+    changed = list(changed_keys([], stored.resolved(), new.resolved()))
+    if (before := stored.data.held_out_share) != (after := new.data.held_out_share):
+        changed.append(("data.valid", before or "no share", after or "no share"))
+    return [f"{key}: was {was}, is now {now}" for key, was, now in changed]
 
 
 def changed_keys(path: list[str], old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -69,22 +73,27 @@ def changed_keys(path: list[str], old: Any, new: Any) -> Iterator[tuple[str, Any
         yield ".".join(path), "absent" if old is None else old, "absent" if new is None else new
 
 
+def _identity(file: dict[str, Any]) -> tuple[str, str]:
+    return str(partition_of(file["path"].rpartition("/")[0])), file["fingerprint"]
+
+
+def in_stored_order(files: Sequence[File], stored: list[dict[str, Any]]) -> tuple[File, ...]:
+    """The order of the files fixes the batches, so a run keeps its own, however they are listed now."""
+    places: dict[tuple[str, str], list[int]] = {}
+    for at, file in enumerate(stored):
+        places.setdefault(_identity(file), []).append(at)
+    return tuple(sorted(files, key=lambda file: (places.get(_identity(file.describe())) or [len(stored)]).pop(0)))
+
+
 def data_differences(key: str, stored: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[str]:
     """Compares two manifests. Data that has only moved is the same data."""
-
-    def identity(file: dict[str, Any]) -> tuple[str, str]:
-        return str(partition_of(file["path"].rpartition("/")[0])), file["fingerprint"]
-
-    before, after = list(map(identity, stored)), list(map(identity, new))
-    if before == after:
-        return []
-    lost, gained = Counter(before) - Counter(after), Counter(after) - Counter(before)
-    gone = dict.fromkeys(file["path"] for file in stored if identity(file) in lost)
-    come = dict.fromkeys(file["path"] for file in new if identity(file) in gained)
+    before, after = Counter(map(_identity, stored)), Counter(map(_identity, new))
+    lost, gained = before - after, after - before
+    gone = dict.fromkeys(file["path"] for file in stored if _identity(file) in lost)
+    come = dict.fromkeys(file["path"] for file in new if _identity(file) in gained)
     changes = {
         "changed": [path for path in come if path in gone],
         "added": [path for path in come if path not in gone],
         "removed": [path for path in gone if path not in come],
     }
-    found = [f"{key}: {change} {listing(paths)}" for change, paths in changes.items() if paths]
-    return found or [f"{key}: the same files, in another order"]
+    return [f"{key}: {change} {listing(paths)}" for change, paths in changes.items() if paths]

@@ -1,42 +1,24 @@
-"""What a run starts from: its settings, and any `run.warm_start`. It is settled before any worker starts."""
+"""What a new run starts from: a fitted encoding, and any `run.warm_start`."""
 
 import logging
 
-from funnelrank.errors import Error, UserError, listing
+from funnelrank.errors import UserError, listing
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.fit import fit_encoding
+from funnelrank.features.fit import fit_with_sample
 from funnelrank.features.growth import Earlier
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.runs.differences import changed_keys, inherited
 from funnelrank.runs.folder import RunFolder, WarmStart
 from funnelrank.storage import locate
 
 log = logging.getLogger(__name__)
 
 
-def settled(job: Job, data: Manifest) -> Job:
-    """The job as it would train. What it leaves out comes from the run in `run.dir`, or else from the rows."""
-    job = job.model_copy(update={"train": job.train.sized_for(data.rows)})
-    try:
-        run = RunFolder(locate(job.run.dir))
-        if not run.has_checkpoint():
-            return job
-        stored = run.job()
-    except Error as error:  # `check` and `plan` can do without the folder, and `train` will fail on it
-        log.warning("run.dir is taken to hold no run. %s", error)
-        return job
-    sections = {name: inherited([name], getattr(stored, name), getattr(job, name)) for name in ("train", "embeddings")}
-    resumed = job.model_copy(update=sections)
-    if kept := [f"{key}={value}" for key, _, value in changed_keys([], job.resolved(), resumed.resolved())]:
-        log.info("The run keeps its own settings, which the job leaves out: %s.", ", ".join(kept))
-    return resumed
-
-
-def plan_start(job: Job, data: Manifest) -> tuple[Encoding, WarmStart | None]:
-    """A new run's encoding. For a warm start it is the earlier run's, grown to fit, and comes with its checkpoint."""
+def plan_start(job: Job, data: Manifest) -> tuple[Encoding, Batch, WarmStart | None]:
+    """A new run's encoding, as `fit_with_sample` gives it. A warm start's is the earlier run's, grown to fit."""
     if not job.run.warm_start:
-        return fit_encoding(job, data), None
+        return *fit_with_sample(job, data), None
     source = RunFolder(locate(job.run.warm_start))
     if source.root.resolved() == locate(job.run.dir).resolved():
         raise UserError("run.warm_start: is run.dir itself. Give each day's run a folder of its own.")
@@ -44,7 +26,7 @@ def plan_start(job: Job, data: Manifest) -> tuple[Encoding, WarmStart | None]:
         earlier, checkpoint = Earlier(source.job(), source.encoding()), source.checkpoints.best()
     except UserError as error:
         raise UserError(f"run.warm_start: {error}") from error
-    encoding = fit_encoding(job, data, earlier)
+    encoding, sample = fit_with_sample(job, data, earlier)
     before, after = _plugin_inputs(earlier.job, earlier.encoding), _plugin_inputs(job, encoding)
     for key in sorted(before.keys() & after.keys()):
         if before[key] != after[key]:
@@ -59,7 +41,7 @@ def plan_start(job: Job, data: Manifest) -> tuple[Encoding, WarmStart | None]:
         for change, names in {"added": new - old, "removed": old - new}.items():
             if names:
                 log.info("Warm start: %s %s: %s.", kind, change, ", ".join(sorted(names)))
-    return encoding, WarmStart(checkpoint, earlier.encoding)
+    return encoding, sample, WarmStart(checkpoint, earlier.encoding)
 
 
 def _plugin_inputs(job: Job, encoding: Encoding) -> dict[str, set[str]]:

@@ -5,10 +5,10 @@ from math import isfinite
 from typing import Any
 
 from funnelrank.errors import UserError
+from funnelrank.intake.footers import scan_job
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.launch.stack import require_stack
-from funnelrank.parquet.manifest import scan
-from funnelrank.runs.start import plan_start, settled
+from funnelrank.runs.start import plan_start
 
 
 def plan(
@@ -24,9 +24,8 @@ def plan(
             raise UserError(f"{flag}: is {value}. Give a number above zero.")
     if gpus > gpus_per_node and gpus % gpus_per_node:
         raise UserError(f"--gpus: {gpus} do not fill nodes of {gpus_per_node}. Change it, or --gpus-per-node.")
-    data = scan(loaded.data.train, "data.train")
-    loaded = settled(loaded, data)
-    encoding, _ = plan_start(loaded, data)
+    loaded, data, _ = scan_job(loaded)
+    encoding, *_ = plan_start(loaded, data)
     require_stack()
     from funnelrank.trainer.capacity import capacity
 

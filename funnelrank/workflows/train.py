@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 from funnelrank.features.encoding import Encoder
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import footer_findings, scan_job
+from funnelrank.intake.leaks import find_leaks
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
 from funnelrank.launch.stack import require_stack
 from funnelrank.runs.folder import RunFolder, Setup
-from funnelrank.runs.start import plan_start, settled
+from funnelrank.runs.plugins import allow_plugins
+from funnelrank.runs.start import plan_start
 from funnelrank.storage import locate
 from funnelrank.stream.schedule import choose_order
 from funnelrank.workflows.held_out import checked_encoder
@@ -30,29 +32,31 @@ def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
     `job` is a job file's path, or its contents as a mapping. Each override is `dotted.key=value`.
     """
     loaded = load_job(job, overrides)
+    allow_plugins(loaded)
     return launch(loaded.launch, partial(_prepare, loaded))
 
 
 def _prepare(job: Job) -> Work[dict[str, Any]]:
     """Finds every mistake that it can. It writes nothing."""
     run = RunFolder(locate(job.run.dir))
-    data, valid = scan_job(job)
-    job = settled(job, data)
-    enforce(footer_findings(job, data, valid))
-    warm_start = None
-    if run.resumable(job, data, valid):
+    job, data, valid = scan_job(job)
+    resumes, warm_start = run.resumable(job, data, valid), None
+    # A run that has begun cannot change its files, and may still finish.
+    enforce([each for each in footer_findings(job, data, valid) if not (resumes and each.kind == "overlap")])
+    if resumes:
         encoding, order = run.encoding(), run.order()
         Encoder(encoding, job.graph, job.data.weight).check(data)
     else:
-        encoding, warm_start = plan_start(job, data)
+        encoding, sample, warm_start = plan_start(job, data)
+        enforce(find_leaks(job, encoding, sample))
         order = choose_order(job, data, encoding)
     if valid:
         checked_encoder(job, encoding, valid, "data.valid").sample(valid)  # a bad label shows now, not after an epoch
     if job.model.has_plugins:
         require_stack()
-        from funnelrank.models.ranker import Ranker
+        from funnelrank.models.memory import host_memory, ranker_within
 
-        Ranker(job, encoding)
+        ranker_within(job, encoding, host_memory())
     log.info(
         "data.train: %s rows in %s file(s), read in %d lane(s).", f"{data.rows:,}", f"{len(data.files):,}", order.lanes
     )

@@ -46,7 +46,7 @@ def test_features_that_name_one_table_share_its_rows_and_its_width(tmp_path):
         "b": {"type": "id", "table": "item"},
         "c": {"type": "id"},
     }
-    encoding = fitted(tmp_path, features, a=[1], b=[2], c=[3])
+    encoding = fitted(tmp_path, features, a=[1, 1], b=[2, 2], c=[3, 3])
     bags = encoded(encoding, a=[7], b=[7], c=[7]).bags
     assert bags["a"].ids == bags["b"].ids != bags["c"].ids
     assert {name: table.dim for name, table in encoding.tables.items()} == {"c": 8, "item": 32}
@@ -57,9 +57,7 @@ def test_a_number_is_a_quantile_bin_and_a_bounded_value(tmp_path):
     batch = encoded(encoding, n=[-np.inf, 10, 40, 50, 90, 1e300, None, np.nan])
     assert batch.bags["n"].ids.tolist() == [0, 0, 1, 2, 3, 3]
     assert batch.bags["n"].lengths.tolist() == [1] * 6 + [0, 0]
-    assert batch.values[:, 0] == pytest.approx(
-        [-10, np.arcsinh(-40 / 38), np.arcsinh(-10 / 38), 0, np.arcsinh(40 / 38), 10, 0, 0]
-    )
+    assert batch.values[:, 0] == pytest.approx(np.arcsinh(np.array([-50, -40, -10, 0, 40, 50, 0, 0]) / 38))
 
 
 def test_a_long_column_falls_in_the_bins_that_its_numbers_do_alone(tmp_path):
@@ -83,7 +81,9 @@ def test_a_very_common_value_takes_one_bin_and_leaves_the_rest_to_the_others():
 
 
 def test_one_line_can_name_many_columns(tmp_path):
-    encoding = fitted(tmp_path, {"stats": {"type": "number", "columns": "stat_*"}}, stat_b=[1], stat_a=[2], other=[3])
+    encoding = fitted(
+        tmp_path, {"stats": {"type": "number", "columns": "stat_*"}}, stat_b=[1, 1], stat_a=[2, 2], x=[3, 3]
+    )
     assert [feature.name for feature in encoding.features] == ["stat_a", "stat_b"]
 
 
@@ -104,6 +104,6 @@ def test_the_sample_of_a_large_dataset_reaches_its_last_files(tmp_path):
 
 def test_a_numbers_value_is_numpys_asinh_to_the_last_bit_of_a_float32(tmp_path):
     """Stored trees split on these values, and a threshold is often one of them."""
-    encoding = fitted(tmp_path, {"n": "number"}, n=[-1.0, 0.0, 1.0])
+    encoding = fitted(tmp_path, {"n": "number"}, n=[-1e3, *[-1.0, 0.0, 1.0] * 9, 1e3])
     numbers = np.random.default_rng(0).choice([-1, 1], 200_000) * np.geomspace(1e-30, 1e3, 200_000)
     np.testing.assert_array_equal(encoded(encoding, n=numbers).values[:, 0], np.arcsinh(numbers).astype(np.float32))

@@ -105,7 +105,6 @@ def test_a_score_does_not_depend_on_the_histories_beside_it(folder):
     ("column", "value", "message"),
     [
         ("title", [1.0, 2.0], 'column "title" holds a vector of length 2, but feature "title" has length 3'),
-        ("title", [1.0, np.inf, 0.0], 'column "title" holds a vector with an infinite value'),
         ("at", [1] * 9, 'column "at" holds 9 timestamps beside a history of . in "seen"'),
     ],
 )

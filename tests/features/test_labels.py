@@ -77,7 +77,11 @@ def test_a_label_is_derived_from_its_column_and_a_null_is_not_observed(label, x,
 @pytest.mark.parametrize(
     ("task", "x", "message"),
     [
-        ({"label": "x"}, [0, 2], 'label "x" holds 2, but task "t" is binary. Use label: {column: x, at_least: 1}'),
+        ({"label": "x"}, [0, 2], 'label "x" holds 2, but task "t" is binary. .* label: {column: x, at_least: 1}'),
+        ({"label": "x"}, [1, 2], "label: {column: x, equals: 2}"),
+        ({"label": "x"}, [-1, 1], "label: {column: x, equals: 1}"),
+        ({"label": "x"}, [1, 3, 5], "from 1 to 5. .* label: {column: x, at_least: 4}"),
+        ({"label": "x"}, [0, 0.3, 1], "Use kind: rate"),
         ({"label": "x", "kind": "rate"}, [1.5], "clip: .0, 1."),
         ({"label": "x", "kind": "amount"}, [-1], "holds -1"),
         ({"label": "x", "kind": "amount"}, [np.inf], "holds inf"),

@@ -52,7 +52,7 @@ def test_trees_are_fitted_on_the_rows_where_the_parent_happened(tmp_path):
 def test_one_split_can_part_any_category_from_the_rest(tmp_path):
     rows = columns(write(funnel(600), tmp_path / "plain.parquet"))
     for colour in ("red", "green", "blue"):
-        rows["click"], rows["buy"] = np.ones(600), rows["colour"] == colour
+        rows["click"], rows["buy"] = np.arange(600) > 0, rows["colour"] == colour
         ids = reached(fitted(tmp_path, rows, trees=1, depth=1), rows)[:, 0]
         assert roc_auc_score(rows["buy"], ids) in (0, 1)
 
@@ -76,10 +76,9 @@ def test_trees_fit_an_amount_or_a_rate(tmp_path, task):
     assert roc_auc_score(ids == ids.max(), table["price"]) == 1
 
 
-@pytest.mark.parametrize(("kind", "label"), [("binary", 0), ("binary", 1), ("rate", 0), ("amount", 0)])
-def test_a_label_with_one_value_gives_trees_with_one_leaf(tmp_path, kind, label):
-    table = funnel(200).append_column("flat", pa.array([label] * 200))
-    ids = reached(fitted(tmp_path, table, tasks={"buy": {"label": "flat", "kind": kind}}), table)
+def test_a_feature_with_one_value_gives_trees_with_one_leaf(tmp_path):
+    table = funnel(200).drop_columns("price").append_column("price", pa.array([1.0] * 200))
+    ids = reached(fitted(tmp_path, table, features=["price"]), table)
     assert (ids == ids[0]).all()
 
 

@@ -83,7 +83,8 @@ def test_the_resolved_job_loads_as_the_same_job(file, sharing):
         ("data.train={path: l, where: {country: [DE, US]}}", "one_of"),
         ("data.negative_sampling={task: view, rate: 0.1}", "data.negative_sampling.task names no task"),
         ("train.validate.metric=buy.auk", 'Did you mean "buy.auc"?'),
-        ("train.validate.every_steps=10", "there is no data.valid"),
+        ("train={epochs: 2, validate: {every_steps: 10}}", "there is no data.valid"),
+        ("data.valid=0.9", "data.valid: Input should be less than or equal to 0.5"),
         ("launch.workers=[4, 2]", "launch.workers must be a count, or a range"),
     ],
 )

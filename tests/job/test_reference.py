@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from funnelrank.job.features import DEFAULT_BUCKETS
 from funnelrank.job.reference import COMMAND, documents
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -50,7 +49,7 @@ def test_the_page_has_a_row_for_each_key_and_a_heading_for_each_link(generated, 
         "| `dir` | text | required |",
         "| `patience` | integer ≥ 1 | `2` |",
         "| `levels` | integer ≥ 1, ≤ 16 | `1` (mmoe); `2` (ple, snr) |",
-        f"| `{DEFAULT_BUCKETS}` | The rows of a hashed table. Only with `type`: id, sequence. |",
+        "and at least 200,000 | The rows of a hashed table. Only with `type`: id, text, sequence. |",
     ],
 )
 def test_a_row_shows_the_default_wherever_the_code_keeps_it(generated, row):

@@ -115,7 +115,7 @@ def test_an_override_is_never_dropped_silently(file, override):
 @pytest.mark.parametrize("key", ["patience=2", "patience=5", "metric=loss", "every_steps=9", "max_rows=9"])
 def test_validation_settings_need_validation_data(file, key):
     with pytest.raises(UserError, match=r"train\.validate would be ignored: there is no data\.valid"):
-        load_job(file, ["data.valid=null", f"train.validate.{key}"])
+        load_job(file, ["data.valid=null", "train.epochs=2", f"train.validate.{key}"])
 
 
 def test_a_stored_job_with_no_validation_data_loads_again(file):

@@ -131,7 +131,10 @@ def dig(value, path):
 def test_files_of_other_writers_are_read_as_pyarrow_reads_them_or_refused_by_column(real_data):
     files, compared, refused = sorted((real_data / "parquet-testing").glob("*.parquet")), 0, 0
     for file in files:
-        manifest, whole = scan_data(file, allow_empty=True), pq.ParquetFile(file).read()
+        manifest, whole = (
+            scan_data(file, allow_empty=True),
+            pq.ParquetFile(file, coerce_int96_timestamp_unit="us").read(),
+        )
         for column in Catalogue(whole.schema).leaves if manifest.rows else ():
             kind, name = item_type(column.type), column.name
             text = "binary" in str(kind) or "string" in str(kind)
@@ -148,7 +151,8 @@ def test_files_of_other_writers_are_read_as_pyarrow_reads_them_or_refused_by_col
                 refused += 1
                 continue
             if is_time(kind):
-                expected = [each if each is None else each / 1e9 for each in whole[name].cast("int64").to_pylist()]
+                ticks = {"us": 1e6, "ns": 1e9}[kind.unit]
+                expected = [each if each is None else each / ticks for each in whole[name].cast("int64").to_pylist()]
             else:
                 expected = [dig(row, column.path[1:]) for row in whole[column.path[0]].to_pylist()]
                 expected = [each for row in expected for each in row or []] if is_list(column.type) else expected

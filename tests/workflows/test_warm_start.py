@@ -89,7 +89,7 @@ def test_a_number_can_become_optional(days, tmp_path):
 
 def test_plan_sizes_the_tables_as_the_warm_start_will(days, tmp_path):
     features = FEATURES | {"age": {"type": "category"}}
-    write(day(0).set_column(day(0).column_names.index("age"), "age", [[1] * 640]), tmp_path / "old" / "0.parquet")
+    write(day(0).set_column(day(0).column_names.index("age"), "age", [np.arange(640) % 40]), tmp_path / "old" / "0.parquet")
     funnelrank.train(yesterday(days, tmp_path, features=features), [f"data.train={tmp_path / 'old'}"])
     job = today(days, tmp_path, tmp_path, features=features)
     warm, cold = (funnelrank.plan(job, keys, gpus=1)["tables"]["age"]["rows"] for keys in ([], ["run.warm_start=null"]))
@@ -140,16 +140,32 @@ def test_added_and_removed_tasks_and_features_are_listed(days, tmp_path, caplog)
     np.testing.assert_array_equal(new[name], old[name])
 
 
-def test_a_full_vocabulary_warns(days, tmp_path, caplog):
-    features = FEATURES | {"colour": {"type": "category", "max_size": 5}}
-    funnelrank.train(yesterday(days, tmp_path, features=features))
-    funnelrank.train(today(days, tmp_path, tmp_path, features=features))
-    assert 'table "colour" is full at 5 rows, so 1 new value(s)' in caplog.text
+def test_a_full_vocabulary_grows_unless_the_job_caps_it(days, tmp_path):
+    old = day(0).set_column(day(0).column_names.index("age"), "age", [np.arange(640) % 2])
+    write(old, tmp_path / "old" / "0.parquet")
+    features = FEATURES | {"age": {"type": "category"}}
+    funnelrank.train(yesterday(days, tmp_path, features=features), [f"data.train={tmp_path / 'old'}"])
+    job = today(days, tmp_path, tmp_path, features=features)
+    with pytest.raises(UserError, match=r'table "age" has max_size 64, .* Raise max_size to 71'):
+        funnelrank.train(job, ["features.age.max_size=64"])
+    funnelrank.train(job, FROZEN)
+    assert sorted(RunFolder(locate(tmp_path / "today")).encoding().tables["age"].values) == list(range(70))
+    assert_same_predictions(predictions(tmp_path / "run", days), predictions(tmp_path / "today", days))
+
+
+@pytest.mark.parametrize(("buckets", "rows"), [(3000, 3000), (None, 200_000)])
+def test_a_hashed_table_grows_by_a_whole_factor_with_its_sums(days, tmp_path, buckets, rows):
+    funnelrank.train(today(days, tmp_path, features=FEATURES | {"user": {"type": "id", "buckets": buckets}}), FROZEN)
+    old, new = stored_tensors(days / "run"), stored_tensors(tmp_path / "today")
+    np.testing.assert_array_equal(new["table/user"], old["table/user"][np.arange(rows) % 1000])
+    assert (new["table_optimizer/user"] >= old["table_optimizer/user"][np.arange(rows) % 1000]).all()
+    assert_same_predictions(predictions(days / "run", days), predictions(tmp_path / "today", days))
 
 
 def test_two_workers_start_as_one_does_and_resuming_needs_no_earlier_run(days, tmp_path):
     shutil.copytree(days / "run", tmp_path / "run")
     job = today(days, tmp_path, tmp_path, features=FEATURES | ADDED, embeddings={"sharding": "row_wise"})
+    job["features"]["user"]["buckets"] = 3000  # each worker holds a copy and a half of the old table
     funnelrank.train(job, [f"run.dir={tmp_path / 'unbroken'}", "train.epochs=2"])
     assert on_workers(2, {"first": partial(funnelrank.train, job)})["first"]["steps"] == 10
     shutil.rmtree(tmp_path / "run")
@@ -162,8 +178,8 @@ def test_two_workers_start_as_one_does_and_resuming_needs_no_earlier_run(days, t
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("features.user.buckets=2000", 'table "user" had rows 1000, and now has 2000'),
-        ("features.colour.max_size=16", 'table "colour" had rows 8, and now has 16'),
+        ("features.user.buckets=1500", 'table "user" had 1,000 rows, .* Set buckets: 2_000'),
+        ("features.colour.max_size=7", "Raise max_size to 8 or more"),
         ("features.price.dim=16", 'table "price" had dim 8, and now has 16'),
         ("features.price.bins=4", 'feature "price" had bins 32, and now has 4'),
         ("features.seen.query=null", "reads history/seen at another width"),

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Bags, Batch
-from funnelrank.features.keymaps import Stored, Table
+from funnelrank.features.keymaps import MISSING, Stored, Table
 from funnelrank.job.features import Feature
 from funnelrank.job.schema import Job
-from funnelrank.parquet.columns import KeyKind, as_keys, as_lists, is_list, list_array
+from funnelrank.parquet.columns import KeyKind, owners
 from funnelrank.parquet.manifest import Manifest
 
 TYPES: dict[str, type["FeatureType"]] = {}
@@ -49,7 +49,7 @@ class Evidence:
     job: Job
     manifest: Manifest
     values: Mapping[str, pa.ChunkedArray]
-    """By column, what `FeatureType.sample` gave. Keys come flattened."""
+    """By column, what `FeatureType.sample` gave."""
     tables: Mapping[str, Table]
     features: Sequence["FeatureType"] = ()
     rows: Batch | None = None
@@ -59,6 +59,16 @@ class Evidence:
 class Encoded(NamedTuple):
     ids: np.ndarray | Bags | None  # an array is [rows], with MISSING where a row has none
     values: np.ndarray | None = None  # [width, rows]
+
+
+class Input(NamedTuple):
+    """What a column of a request holds."""
+
+    type: Literal["integer", "text", "number", "time"]
+    is_list: bool
+    example: Any
+    """A JSON value that can be encoded. A time is ISO 8601 text."""
+    length: int | None = None
 
 
 class FeatureType(Stored):
@@ -94,15 +104,16 @@ class FeatureType(Stored):
         return 0
 
     @classmethod
-    def sample(cls, name: str, column: pa.Array, keys: KeyKind) -> pa.Array:
-        """What `fit` needs of some rows, in one Arrow type however they were stored. By default, their keys."""
-        if is_list(column.type):
-            lists = as_lists(name, column)
-            return list_array(lists.lengths, as_keys(name, lists.items, keys))
-        return list_array(np.ones(len(column), np.int64), as_keys(name, column, keys))
+    def sample(cls, column: FeatureColumn, values: pa.Array, keys: KeyKind) -> pa.Array:
+        """What `fit` needs of some rows, in one Arrow type however they were stored. Keys come in lists."""
+        raise NotImplementedError
 
     @classmethod
     def fit(cls, column: FeatureColumn, evidence: Evidence) -> Self:
+        raise NotImplementedError
+
+    def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
+        """What each of its `columns` holds."""
         raise NotImplementedError
 
     def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
@@ -132,6 +143,12 @@ class LookedUp(FeatureType):
     def grown_from(self, old: Self) -> Self:
         require_same(f'feature "{self.name}"', "table", old.table, self.table)
         return super().grown_from(old)
+
+
+def bags_of(lengths: np.ndarray, ids: np.ndarray) -> Bags:
+    """Without the ids that are MISSING."""
+    kept = ids != MISSING
+    return Bags(ids[kept], np.bincount(owners(lengths)[kept], minlength=len(lengths)))
 
 
 def value_columns(features: Sequence[FeatureType]) -> dict[str, slice]:

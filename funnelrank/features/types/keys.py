@@ -3,19 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
-from funnelrank.features.batch import Bags
-from funnelrank.features.keymaps import MISSING, Direct, Table, Vocabulary, by_frequency, plain_keys
-from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, LookedUp
-from funnelrank.parquet.columns import BadColumn, as_lists, is_list, owners
+from funnelrank.features.keymaps import Direct, Table, Vocabulary, by_frequency, plain_keys
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, bags_of
+from funnelrank.features.types.keyed import Keyed
+from funnelrank.parquet.columns import BadColumn, is_list, plain
 
 
-class Keys(LookedUp):
+class Keys(Keyed):
     job_types = ("id", "category")
-    is_keyed = True
 
     kind: Literal["keys"] = "keys"
     is_list: bool
@@ -26,31 +25,32 @@ class Keys(LookedUp):
 
     @classmethod
     def fit(cls, column: FeatureColumn, evidence: Evidence) -> Self:
-        holds_lists, is_bias = any(map(is_list, evidence.manifest.types(column.name).values())), column.feature.role
+        is_bias, stored = column.feature.role, evidence.manifest.types(column.name).values()
+        holds_lists = bool(column.feature.split) or any(map(is_list, stored))
         if is_bias and holds_lists:
             raise UserError(f"features.{column.source}: a bias feature is served at one value, so it cannot be a list.")
         served = _served(column, evidence.values[column.name], evidence.tables[column.table]) if is_bias else None
-        return cls(**column.names, table=column.table, is_list=holds_lists, served=served)
+        return cls(**cls.reading(column, evidence), is_list=holds_lists, served=served)
+
+    def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
+        return {self.name: self.own_input(tables, self.is_list)}
 
     def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         column, table = rows[self.name], tables[self.table]
-        if not self.is_list:
-            if is_list(column.type):
-                raise BadColumn(
-                    f'column "{self.name}" holds lists, where the training data has single values. '
-                    "Write it the same way in all files."
-                )
-            return Encoded(table.rows_of(self.name, column))
-        lists = as_lists(self.name, column)
-        ids = table.rows_of(self.name, lists.items)
-        kept = ids != MISSING
-        return Encoded(Bags(ids[kept], np.bincount(owners(lists.lengths)[kept], minlength=len(rows))))
+        if self.is_list:
+            return Encoded(bags_of(*self.lists(column, table)))
+        if is_list(column.type) and is_list(plain(column).type):
+            raise BadColumn(
+                f'column "{self.name}" holds lists, where the training data has single values. '
+                "Write it the same way in all files."
+            )
+        return Encoded(self.rows_of(column, table))
 
 
 def _served(column: FeatureColumn, keys: pa.ChunkedArray, table: Table) -> Any:
     """What the job says, or else the commonest value."""
     assert not isinstance(table, Direct)
-    served, seen = column.feature.serve_as, by_frequency(keys)
+    served, seen = column.feature.serve_as, by_frequency(pc.list_flatten(keys))
     if served is None:
         if not len(seen):
             raise UserError(f"features.{column.source}: the sampled rows hold no value. Remove this bias feature.")

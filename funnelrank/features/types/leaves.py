@@ -11,7 +11,7 @@ from funnelrank.errors import UserError, listing
 from funnelrank.features.batch import Bags
 from funnelrank.features.forest import OBJECTIVES, Forest, import_xgboost, trees_of
 from funnelrank.features.keymaps import MISSING, Table
-from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, LookedUp, value_columns
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, LookedUp, value_columns
 
 
 class Leaves(LookedUp):
@@ -68,6 +68,9 @@ class Leaves(LookedUp):
     @cached_property
     def _forest(self) -> Forest:
         return Forest(trees_of(self.booster), self.nodes)
+
+    def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
+        return {}
 
     def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         ids = self._forest.leaves(_matrix(self.inputs, others))

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.features.keymaps import MISSING, Table
-from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, LookedUp
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, LookedUp
 from funnelrank.parquet.columns import KeyKind, as_numbers, in_one_unit
 
 _LARGEST_VALUE = 10.0
@@ -18,7 +18,7 @@ _MOST_COMPARED_EDGES = 128
 
 class Number(LookedUp):
     job_types = ("number",)
-    learnt = ("edges", "centre", "scale", "is_time")
+    learnt = ("edges", "centre", "scale", "is_time", "range")
     fixed = ("bins",)
 
     kind: Literal["number"] = "number"
@@ -26,6 +26,8 @@ class Number(LookedUp):
     centre: float
     scale: float
     is_time: bool = False
+    range: tuple[float, float] | None = None
+    """What fitting saw. A value is held within it, since the model has learnt nothing of what lies beyond."""
 
     @property
     def width(self) -> int:
@@ -36,8 +38,8 @@ class Number(LookedUp):
         return len(self.edges) + 1
 
     @classmethod
-    def sample(cls, name: str, column: pa.Array, keys: KeyKind) -> pa.Array:
-        return pa.array(as_numbers(name, column))
+    def sample(cls, column: FeatureColumn, values: pa.Array, keys: KeyKind) -> pa.Array:
+        return pa.array(as_numbers(column.name, values))
 
     @classmethod
     def fit(cls, column: FeatureColumn, evidence: Evidence) -> Self:
@@ -48,9 +50,12 @@ class Number(LookedUp):
             raise UserError(f"features.{column.source}.serve_as: must be a number, as the feature is.")
         served = float(centre if feature.serve_as is None else feature.serve_as) if feature.role else None
         edges, is_time = fit_edges(numbers, feature.bins or 0), evidence.manifest.holds_times(column.name)
-        return cls(
-            **column.names, table=column.table, edges=edges, centre=centre, scale=scale, served=served, is_time=is_time
-        )
+        seen = (float(numbers.min()), float(numbers.max())) if len(numbers) else None
+        fitted: dict[str, Any] = {"edges": edges, "centre": centre, "scale": scale, "range": seen}
+        return cls(**column.names, **fitted, table=column.table, served=served, is_time=is_time)
+
+    def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
+        return {self.name: number_input(self.centre, self.is_time)}
 
     @cached_property
     def _edges(self) -> np.ndarray:
@@ -58,12 +63,20 @@ class Number(LookedUp):
 
     def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         numbers = in_one_unit(self.name, rows[self.name], self.is_time)
+        if self.range:
+            numbers = numbers.clip(*self.range)
         with np.errstate(over="ignore"):
             values = _asinh((numbers - self.centre) / self.scale).astype(np.float32)
         bins, values = _bins(numbers, self._edges), values.clip(-_LARGEST_VALUE, _LARGEST_VALUE)
         missing = np.flatnonzero(np.isnan(numbers))
         bins[missing], values[missing] = MISSING, 0.0
         return Encoded(bins, values[None])
+
+
+def number_input(example: float, is_time: bool) -> Input:
+    if is_time:
+        return Input("time", False, f"{np.datetime64(int(example), 's')}Z")
+    return Input("number", False, example)
 
 
 def _asinh(numbers: np.ndarray) -> np.ndarray:

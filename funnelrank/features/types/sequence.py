@@ -8,15 +8,16 @@ import pyarrow as pa
 
 from funnelrank.features.batch import Bags
 from funnelrank.features.keymaps import MISSING, Table
-from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, LookedUp
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input
+from funnelrank.features.types.keyed import Keyed
+from funnelrank.features.types.number import number_input
 from funnelrank.parquet.columns import BadColumn, as_lists, in_one_unit, owners
 
 GAP_BUCKETS = 64
 
 
-class History(LookedUp):
+class History(Keyed):
     job_types = ("sequence",)
-    is_keyed = True
 
     kind: Literal["history"] = "history"
     max_length: int
@@ -37,14 +38,18 @@ class History(LookedUp):
         times = column.feature.timestamps
         settings = column.feature.model_dump(include={"max_length", "timestamps", "now"})
         is_time = bool(times and evidence.manifest.holds_times(times))
-        return cls(**column.names, **settings, table=column.table, is_time=is_time)
+        return cls(**cls.reading(column, evidence), **settings, is_time=is_time)
+
+    def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
+        time = number_input(0.0, self.is_time)
+        times = {self.timestamps: time._replace(is_list=True, example=[time.example]), self.now: time}
+        return {self.name: self.own_input(tables, True), **{name: each for name, each in times.items() if name}}
 
     def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
-        lists = as_lists(self.name, rows[self.name])
-        ids, row_of = tables[self.table].rows_of(self.name, lists.items), owners(lists.lengths)
-        items = np.flatnonzero(ids != MISSING)
+        logged, ids = self.lists(rows[self.name], tables[self.table])
+        row_of, items = owners(logged), np.flatnonzero(ids != MISSING)
         if self.timestamps:
-            times = self._times(rows, self.timestamps, lists.lengths)
+            times = self._times(rows, self.timestamps, logged)
             items = items[_in_time_order(row_of[items], times[items])]
         present = np.bincount(row_of[items], minlength=len(rows))
         lengths = np.minimum(present, self.max_length)

@@ -1,6 +1,7 @@
-"""`vector`: a ready-made embedding, scaled to a mean square of one. What is missing is zero."""
+"""`vector`: a ready-made embedding, scaled to a mean square of about one. What is missing is zero."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
@@ -9,26 +10,33 @@ import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
 from funnelrank.features.keymaps import Table, by_frequency
-from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, FeatureType, require_same
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, FeatureType, Input, require_same
 from funnelrank.parquet.columns import BadColumn, KeyKind, as_lists, as_numbers, list_array
+
+_TYPICAL = 0.99
+_LARGEST_VALUE = 10.0
+_SAFE_IN_FLOAT32 = 1e6
 
 
 class Vector(FeatureType):
     job_types = ("vector",)
-    learnt = ("scale",)
+    learnt = ("scale", "range")
 
     kind: Literal["vector"] = "vector"
     length: int
-    scale: float
+    scale: float | list[float]
+    """For all the elements, or for each."""
+    range: tuple[list[float], list[float]] | None = None
+    """Each element's lowest and highest value, which it is held within."""
 
     @property
     def width(self) -> int:
         return self.length
 
     @classmethod
-    def sample(cls, name: str, column: pa.Array, keys: KeyKind) -> pa.Array:
-        lists = as_lists(name, column)
-        return list_array(lists.lengths, as_numbers(name, lists.items))
+    def sample(cls, column: FeatureColumn, values: pa.Array, keys: KeyKind) -> pa.Array:
+        lists = as_lists(column.name, values)
+        return list_array(lists.lengths, as_numbers(column.name, lists.items))
 
     @classmethod
     def fit(cls, column: FeatureColumn, evidence: Evidence) -> Self:
@@ -36,9 +44,22 @@ class Vector(FeatureType):
         lengths = by_frequency(pc.list_value_length(vectors)).to_pylist()
         if not (length := column.feature.length or next(filter(None, lengths), None)):
             raise UserError(f"features.{column.source}: the sampled rows hold no vector. State its `length`.")
-        numbers = pc.list_flatten(vectors).to_numpy()
-        numbers = numbers[np.isfinite(numbers)]
-        return cls(**column.names, length=length, scale=float(np.sqrt(np.mean(numbers**2))) if numbers.any() else 1.0)
+        whole = pc.list_flatten(vectors.filter(pc.equal(pc.list_value_length(vectors), length)))
+        sizes, lows, highs = np.array([_extent(each) for each in whole.to_numpy().reshape(-1, length).T]).T
+        # An element in a larger unit gets its own scale. One that hardly varies is not magnified.
+        scales = np.maximum(sizes, np.quantile(sizes[sizes > 0], 0.5, method="lower") if sizes.any() else 1.0)
+        low, high = (
+            np.clip(ends, -_LARGEST_VALUE * scales, _LARGEST_VALUE * scales).tolist() for ends in (lows, highs)
+        )
+        return cls(**column.names, length=length, scale=scales.tolist(), range=(low, high))
+
+    def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
+        return {self.name: Input("number", True, [0.0] * self.length, self.length)}
+
+    @cached_property
+    def _scale_and_range(self) -> list[np.ndarray]:
+        scale = np.array(self.scale)
+        return [scale, *np.array(self.range or (-_SAFE_IN_FLOAT32 * scale, _SAFE_IN_FLOAT32 * scale))]
 
     def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         lists = as_lists(self.name, rows[self.name])
@@ -47,13 +68,20 @@ class Vector(FeatureType):
                 f'column "{self.name}" holds a vector of length {lists.lengths[wrong][0]}, but feature '
                 f'"{self.source}" has length {self.length}. Write vectors of one length, or null.'
             )
-        numbers = as_numbers(self.name, lists.items)
-        if np.isinf(numbers).any():
-            raise BadColumn(f'column "{self.name}" holds a vector with an infinite value. Write null for it.')
+        numbers, (scale, low, high) = as_numbers(self.name, lists.items), self._scale_and_range
         vectors = np.zeros((len(rows), self.length), np.float32)
-        vectors[lists.lengths != 0] = np.nan_to_num(numbers / self.scale).reshape(-1, self.length)
+        vectors[lists.lengths != 0] = np.nan_to_num(numbers.reshape(-1, self.length).clip(low, high) / scale)
         return Encoded(None, vectors.T)
 
     def grown_from(self, old: Self) -> Self:
         require_same(f'feature "{self.name}"', "length", old.length, self.length)
         return super().grown_from(old)
+
+
+def _extent(numbers: np.ndarray) -> tuple[float, float, float]:
+    """One element's root mean square where it is not zero, with its largest values cut down; and its two ends."""
+    numbers = numbers[np.isfinite(numbers)]
+    if not len(sizes := np.abs(numbers[numbers != 0])):
+        return 0.0, 0.0, 0.0
+    most = np.quantile(sizes, _TYPICAL, method="lower")
+    return most * np.sqrt(np.mean((np.minimum(sizes, most) / most) ** 2)), numbers.min(), numbers.max()

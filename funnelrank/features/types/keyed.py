@@ -1,0 +1,82 @@
+"""What ids, categories and sequences have in common: a column of keys, which may be lists, split or padded."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from funnelrank.errors import UserError
+from funnelrank.features.keymaps import Direct, Table, Vocabulary
+from funnelrank.features.padding import find_padding
+from funnelrank.features.types.base import Evidence, FeatureColumn, Input, LookedUp
+from funnelrank.job.section import Scalar
+from funnelrank.parquet.columns import BadColumn, KeyKind, Lists, as_keys, as_lists, is_list, list_array, split_lists
+
+
+class Keyed(LookedUp):
+    is_keyed = True
+
+    split: str | None = None
+    pad: int | float | str | None = None
+
+    @classmethod
+    def sample(cls, column: FeatureColumn, values: pa.Array, keys: KeyKind) -> pa.Array:
+        name, split = column.name, column.feature.split
+        is_single = not (split or is_list(values.type))
+        lists = Lists(np.ones(len(values), np.int64), values) if is_single else _lists(name, values, split, keys)
+        return list_array(lists.lengths, _unpadded(name, as_keys(name, lists.items, keys), _pad_of(column), keys))
+
+    @staticmethod
+    def reading(column: FeatureColumn, evidence: Evidence) -> dict[str, Any]:
+        """The fields of this class. Padding that the job does not declare is refused."""
+        lists = evidence.values[column.name].combine_chunks()
+        lengths = pc.list_value_length(lists).to_numpy()
+        may_be_padded = column.feature.pad is not False and lengths.max(initial=0) > 1
+        if may_be_padded and (found := find_padding(lengths, lists.flatten())) is not None:
+            raise UserError(
+                f'features.{column.source}: the lists in "{column.name}" are padded with {found!r}, which would be '
+                f"read as an item. Add pad: {json.dumps(found)} to the feature; or pad: false, if it is an item."
+            )
+        return {**column.names, "table": column.table, "split": column.feature.split, "pad": _pad_of(column)}
+
+    def lists(self, column: pa.Array, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's length, and each item's row of the table."""
+        assert not isinstance(table, Direct)
+        lists = _lists(self.name, column, self.split, table.keys)
+        return lists.lengths, self.rows_of(lists.items, table)
+
+    def rows_of(self, keys: pa.Array, table: Table) -> np.ndarray:
+        assert not isinstance(table, Direct)
+        if self.pad is not None:
+            keys = _unpadded(self.name, as_keys(self.name, keys, table.keys), self.pad, table.keys)
+        return table.rows_of(self.name, keys)
+
+    def own_input(self, tables: Mapping[str, Table], is_list: bool) -> Input:
+        table = tables[self.table]
+        assert not isinstance(table, Direct)
+        is_text = table.keys == "text"
+        key = table.values[0] if isinstance(table, Vocabulary) and table.values else "a" if is_text else 1
+        if self.split:
+            return Input("text", False, str(key))
+        return Input("text" if is_text else "integer", is_list, [key] if is_list else key)
+
+
+def _pad_of(column: FeatureColumn) -> Scalar | None:
+    return None if column.feature.pad is False else column.feature.pad
+
+
+def _lists(name: str, column: pa.Array, split: str | None, keys: KeyKind) -> Lists:
+    return split_lists(name, column, split, keys) if split else as_lists(name, column)
+
+
+def _unpadded(name: str, keys: pa.Array, pad: Scalar | None, kind: KeyKind) -> pa.Array:
+    """Padding becomes null, which keeps the other items beside their timestamps."""
+    if pad is None:
+        return keys
+    if kind == "integers" and not (isinstance(pad, int | float) and pad == int(pad)):
+        raise BadColumn(f'column "{name}" holds integers, which never equal its pad, {pad!r}. Write an integer.')
+    key = (int(pad) + 2**63) % 2**64 - 2**63 if kind == "integers" else str(pad).encode()
+    return pc.if_else(pc.equal(keys, pa.scalar(key, keys.type)), None, keys)
