@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import funnelrank
-from funnelrank.runs import documents
-from funnelrank.runs.folder import RunFolder
+from funnelrank.runs.folder import SUMMARY, RunFolder
 from funnelrank.storage import locate
 from tests.logs import columns, funnel, small_job, write
 from tests.programs import job_file, wait_for
@@ -42,7 +41,7 @@ class Stored:
         return saved.progress.step if (saved := self.run.checkpoints.latest()) else 0
 
     def difference_from_unbroken(self):
-        assert documents.read(self.run.summary)["rows"] == 19_200
+        assert SUMMARY.read(self.run.summary)["rows"] == 19_200
         files = [self._folder / "ray.parquet", self._folder / "unbroken.parquet"]
         for source, file in zip((str(self.run.root), self._folder / "run"), files, strict=True):
             funnelrank.predict(source, self._folder / "train", out=file)

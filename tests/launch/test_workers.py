@@ -76,7 +76,7 @@ def four(tmp_path_factory):
         calls[name, "predict"] = partial(
             funnelrank.predict, folder / "run", folder / "train", out=folder / "p.parquet", keep=["row"]
         )
-    calls["nan"] = partial(funnelrank.train, with_outlier(root / "nan", "NanOnOutlier"))
+    calls["nan"] = partial(funnelrank.train, with_outlier(root / "nan", "NanOnOutlier"), ["train.epochs=30"])
     calls["corrupt"] = partial(funnelrank.train, with_corrupt_group(root / "corrupt"), ["train.epochs=2"])
     return root, on_workers(4, calls)
 
@@ -84,9 +84,9 @@ def four(tmp_path_factory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_four_workers_drop_and_repeat_no_row(four, layout):
     folder, results, rows = four[0] / layout, four[1], sum(LAYOUTS[layout])
-    trained = stored_tensors(folder / "run", folder)
+    trained = stored_tensors(folder / "run")
     assert results[layout, "train"]["rows"] == np.count_nonzero(trained["table_optimizer/row"]) == rows
-    assert largest_difference(trained, stored_tensors(folder / "alone", folder)) < 1e-4
+    assert largest_difference(trained, stored_tensors(folder / "alone")) < 1e-4
 
     alone = funnelrank.evaluate(folder / "run", folder / "train")
     assert results[layout, "evaluate"]["rows"] == rows
@@ -101,10 +101,11 @@ def test_four_workers_drop_and_repeat_no_row(four, layout):
 def test_a_step_that_is_not_finite_on_one_worker_is_dropped_on_all_and_counted(four):
     folder = four[0] / "nan"
     before, dropped, after = (
-        {name: each for name, each in stored_tensors(folder / "run", folder, step).items() if "tally" not in name}
+        {name: each for name, each in stored_tensors(folder / "run", step=step).items() if "tally" not in name}
         for step in (2, 3, 4)
     )
-    assert four[1]["nan"]["dropped_steps"] == journal(folder / "run")[-1]["dropped_steps"] == 1
+    assert journal(folder / "run")[-1]["dropped_steps"] == 1
+    assert '2 of 7 steps were dropped. The likely cause is column "price"' in str(four[1]["nan"])
     assert largest_difference(before, dropped) == 0 < largest_difference(dropped, after) < 10
 
 
@@ -152,14 +153,14 @@ def resized(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_a_run_goes_on_with_another_number_of_workers(resized, name):
-    unbroken = stored_tensors(resized / name / "unbroken", resized)
+    unbroken = stored_tensors(resized / name / "unbroken")
     for run in ("then_one", "then_three", "on_three"):
-        assert largest_difference(stored_tensors(resized / name / run, resized), unbroken) < 1e-4
+        assert largest_difference(stored_tensors(resized / name / run), unbroken) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["table_wise", "row_wise"])
 def test_embeddings_exchanged_in_bf16_give_nearly_the_same_model(resized, name):
-    exact, halved = (stored_tensors(resized / name / run, resized) for run in ("on_two", "bf16"))
+    exact, halved = (stored_tensors(resized / name / run) for run in ("on_two", "bf16"))
     assert 1e-6 < np.abs(exact["table/user"] - halved["table/user"]).max() < 0.05 * np.abs(exact["table/user"]).max()
 
 
@@ -170,9 +171,7 @@ def test_a_run_that_exchanged_in_bf16_exports_on_two_workers(resized, tmp_path):
 
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_three_workers_resume_bit_for_bit(resized, name):
-    assert (
-        largest_difference(*(stored_tensors(resized / name / run, resized) for run in ("on_three", "three_twice"))) == 0
-    )
+    assert largest_difference(*(stored_tensors(resized / name / run) for run in ("on_three", "three_twice"))) == 0
 
 
 def test_torchrun_trains_the_same_model_and_reports_once(tmp_path):
@@ -184,5 +183,5 @@ def test_torchrun_trains_the_same_model_and_reports_once(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["rows"] == 500
-    assert len(list((tmp_path / "run").glob("checkpoints/*/*.distcp"))) == 2
-    assert largest_difference(*(stored_tensors(tmp_path / run, tmp_path) for run in ("run", "alone"))) < 1e-4
+    assert len(list((tmp_path / "run").glob("checkpoints/*/*.bin"))) == 2
+    assert largest_difference(*(stored_tensors(tmp_path / run) for run in ("run", "alone"))) < 1e-4
