@@ -1,0 +1,91 @@
+"""Tables that are saved as text: where a CSV file's header is, and the recipe that turns it into Parquet."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from funnelrank.errors import UserError
+from funnelrank.job.syntax import inline
+from funnelrank.storage import Location
+
+_SEPARATORS = ",;\t|"
+_LINES_LOOKED_AT = 60
+_KINDS = {"JSON": r"\.(jsonl?|ndjson)", "CSV": r"\.(csv|tsv|tab|txt)"}
+_TIME_NAMES = (r"(^|[_ ])(ts|time|timestamp|datetime)$", r"[_ ]at$", r"(^|[_ ])(date|day|dt)$")
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    """How many lines lie above the first row of data."""
+    separator: str
+    names: list[str]
+    """A column with no name, such as pandas' index, has an empty one."""
+
+
+def text_kind(file: Location) -> str | None:
+    """CSV or JSON, if the file's name says so."""
+    return next((kind for kind, end in _KINDS.items() if re.search(rf"{end}(\.gz|\.zst)?$", file.name, re.I)), None)
+
+
+def kind_of(file: Location) -> str:
+    if re.search(r"\.(xlsx?|ods|zip)$", file.name, re.I):
+        raise UserError(f"{file}: is a workbook or an archive. Save the table as CSV, in UTF-8.")
+    return text_kind(file) or "Parquet"
+
+
+def lines_of(file: Location, start: int = 0) -> Iterator[str]:
+    with file.reporting("be read"), file.filesystem.open_input_stream(file.path) as stream:
+        try:
+            yield from islice(io.TextIOWrapper(stream, "utf-8-sig"), start, None)
+        except UnicodeDecodeError as error:
+            raise UserError(f'{file}: is not UTF-8 text. Save it as UTF-8, which Excel calls "CSV UTF-8".') from error
+
+
+def find_header(file: Location, expected: Collection[str] = ()) -> Header:
+    """The row that names most of the expected columns; or else the first that is as full as the rows below it."""
+    lines = list(islice(lines_of(file), _LINES_LOOKED_AT))
+    wanted = {name.strip().lower() for name in expected}
+    candidates = [(rank, header) for mark in _SEPARATORS for rank, header in _ranked(lines, mark, wanted)]
+    if not candidates:
+        raise UserError(f"{file}: has no header and no rows. Check the export.")
+    header = max(candidates, key=lambda candidate: candidate[0])[1]
+    for name, count in Counter(name.lower() for name in header.names if name).items():
+        if count > 1:
+            raise UserError(f'{file}, line {header.line}: the header has "{name}" twice. Give each column one name.')
+    return header
+
+
+def _ranked(lines: list[str], separator: str, wanted: set[str]) -> Iterator[tuple[tuple[int, ...], Header]]:
+    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
+    with suppress(csv.Error):  # a field that is too long for a header
+        for row in reader:
+            if any(names := [name.strip() for name in row]):
+                rows.append(Header(reader.line_num, separator, names))
+    widths = Counter(len(row.names) for row in rows)
+    for row in rows:
+        width, named = len(row.names), {name.lower() for name in row.names if name}
+        is_full = width > 1 and 2 * sum(map(bool, row.names)) > width
+        yield (len(wanted & named), is_full, 2 * widths[width] >= len(rows), -row.line, width), row
+
+
+def how_to_convert(file: Location) -> str:
+    """A message with the recipe for a CSV or JSON file that was given in place of Parquet."""
+    kind, names = text_kind(file), []
+    with suppress(UserError):  # `prepare` will say what is wrong with it
+        names = find_header(file).names if kind == "CSV" else re.findall(r'"([^"]+)"\s*:', next(lines_of(file), ""))
+    times = (name for pattern in _TIME_NAMES for name in names if re.search(pattern, name, re.I))
+    time = next((f"time: {inline(name)}" for name in times), "# time: COLUMN")
+    return (
+        f"{file}: is {kind}, and only Parquet is read. Save this as recipe.yaml, and run "
+        f"`funnelrank prepare recipe.yaml`:\n\n"
+        f"events: {inline(str(file))}\n"
+        f"{time}  # when each row happened; without it, rows are held out at random\n"
+        "split: {valid: 0.1, test: 0.1}\n"
+        "out: logs"
+    )
