@@ -1,1 +1,1 @@
-"""The XGBoost baselines: a model for each task, and one for the whole funnel. No torch."""
+"""The baselines: XGBoost for each task or for the whole funnel, and popularity. No torch."""

@@ -1,20 +1,20 @@
-"""The fitted baseline: its predictions, and their metrics."""
+"""The fitted XGBoost baseline."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from funnelrank.baselines.funnel import Funnel, fit_funnel
-from funnelrank.baselines.inputs import Examples, Tabulator, out_of_fold
+from funnelrank.baselines.inputs import Tabulator, out_of_fold
 from funnelrank.baselines.trees import Boosted, Labelled, boost
 from funnelrank.evaluation.metrics import Metrics
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
-from funnelrank.parquet.manifest import Manifest
 from funnelrank.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -29,26 +29,27 @@ class Baseline:
     trees: dict[str, Boosted]
     funnel: Funnel | None
 
-    def predictions(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-        """Each task's own prediction, and the product along its chain. Both are [rows, tasks]."""
-        own = {name: trees.predict(examples) for name, trees in self.trees.items()}
-        joint = [np.prod([own[step] for step in self.graph.chains[name]], axis=0) for name in own]
-        return np.column_stack(list(own.values())), np.column_stack(joint)
+    def __call__(self, batch: Batch) -> np.ndarray:
+        """Each task's own prediction, [rows, tasks]."""
+        examples = self.inputs(batch)
+        return np.column_stack([trees.predict(examples) for trees in self.trees.values()])
 
-    def measure(self, encoder: Encoder, manifest: Manifest) -> dict[str, Any]:
-        """Reads the data once, a chunk at a time."""
-        by_task, by_funnel = Metrics(self.graph), Metrics(self.graph)
-        for batch in encoder.reader(manifest).read(manifest.pieces()):
-            examples = self.inputs(batch)
-            by_task.add(batch, *self.predictions(examples))
-            if self.funnel:
-                scores = np.broadcast_to(self.funnel.trees.predict(examples)[:, None], batch.own.shape)
-                by_funnel.add(batch, scores, scores)
+    def measure_funnel(self, batches: Iterable[Batch]) -> dict[str, Any]:
         if not (funnel := self.funnel):
-            return by_task.result()
-        measured = by_funnel.result()["tasks"][funnel.task]
-        chosen = {"task": funnel.task, "ratios": funnel.ratios} | {key: measured[key] for key in _FUNNEL_METRICS}
-        return by_task.result() | {"funnel": chosen | {"grid": funnel.grid}}
+            return {}
+        metrics = Metrics(self.graph)
+        for batch in batches:
+            scores = np.broadcast_to(funnel.trees.predict(self.inputs(batch))[:, None], batch.own.shape)
+            metrics.add(batch, scores, scores)
+        found = metrics.result()["tasks"][funnel.task]
+        measured = {key: found[key] for key in _FUNNEL_METRICS}
+        return {"funnel": {"task": funnel.task, "ratios": funnel.ratios, **measured, "grid": funnel.grid}}
+
+
+def with_products(graph: TaskGraph, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each task's own prediction, and the product along its chain. Both are [rows, tasks]."""
+    chains = [[graph.index(step) for step in graph.chains[name]] for name in graph.names]
+    return own, np.column_stack([own[:, chain].prod(axis=1) for chain in chains])
 
 
 def fit_baseline(job: Job, encoder: Encoder, training: Batch, choosing: Batch, *, with_funnel: bool) -> Baseline:

@@ -1,6 +1,7 @@
 """The commands that measure a model."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,32 +11,47 @@ from funnelrank.cli.arguments import By, Data, JobFile, Json, Overrides, Placeme
 from funnelrank.job.load import load_job
 
 app = typer.Typer()
+At = Annotated[
+    list[int] | None, typer.Option(metavar="K...", help="Also give ndcg@K, recall@K and hit@K. They always come at 10.")
+]
+
+
+def _with_cutoffs(words: list[str] | None, at: list[int] | None) -> tuple[list[str], list[int]]:
+    """In `--at 5 20`, the second number arrives among the overrides."""
+    more = [word for word in words or () if at and word.isdecimal()]
+    return [word for word in words or () if word not in more], [*(at or ()), *map(int, more)]
 
 
 @app.command()
 def evaluate(
-    run: Run,
+    run: Annotated[str, typer.Argument(metavar="RUN|BUNDLE", help="A trained job's run.dir, or what export wrote.")],
     data: Data,
     overrides: Placement = None,
     json: Json = False,
     served: Annotated[bool, typer.Option("--served", help="Hold bias features at their served values.")] = False,
     by: By = None,
+    at: At = None,
 ) -> None:
-    """Print the metrics of a run's best checkpoint."""
-    result = funnelrank.evaluate(run, data, overrides or (), served=served, by=by)
-    (printing.as_json if json else metrics.as_metrics)(result)
+    """Print the metrics of a run's best checkpoint, or of a bundle."""
+    overrides, at = _with_cutoffs(overrides, at)
+    result = funnelrank.evaluate(run, data, overrides, served=served, by=by, at=at)
+    printing.as_json(result) if json else metrics.as_metrics(result, at)
 
 
 @app.command()
 def fuse(
     run: Run,
-    data: Data,
+    data: Annotated[
+        str | None, typer.Argument(metavar="[DATA]", help="Rows that the run did not train on. By default, data.valid.")
+    ] = None,
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of score, and where to run.")
     ] = None,
     json: Json = False,
 ) -> None:
     """Fit the single ranking score to held-out rows, and store it with the run."""
+    if data and re.match(r"(score|(score|launch|embeddings)\.[\w.]+)=", data):
+        data, overrides = None, [data, *(overrides or ())]
     result = funnelrank.fuse(run, data, overrides or ())
     (printing.as_json if json else metrics.as_fusion)(result)
 
@@ -48,11 +64,17 @@ def baseline(
         str | None, typer.Option("--data", metavar="DATA", help="The rows to measure on. By default, data.valid.")
     ] = None,
     json: Json = False,
+    kind: Annotated[
+        Literal["xgboost", "funnel", "popularity"],
+        typer.Option(help="Trees for each task; those and one model for the last step; or each item's mean."),
+    ] = "xgboost",
+    at: At = None,
 ) -> None:
-    """Fit XGBoost to the same job, and print the same metrics."""
-    load_job(job, overrides or ())
-    result = funnelrank.baseline(job, overrides or (), data=data)
-    (printing.as_json if json else metrics.as_baseline)(result)
+    """Fit a simple model to the same job, and print the same metrics."""
+    overrides, at = _with_cutoffs(overrides, at)
+    load_job(job, overrides)
+    result = funnelrank.baseline(job, overrides, data=data, kind=kind, at=at)
+    printing.as_json(result) if json else metrics.as_baseline(result, at)
 
 
 @app.command()

@@ -1,12 +1,13 @@
 """Tables of metrics."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from funnelrank.cli.printing import as_line, as_table, cell
 
-_COLUMNS = ("rows", "auc", "gauc", "logloss", "mae", "rmse", "calibration")
+Line = tuple[list[str], dict[str, Any]]
+_ERRORS = ("logloss", "mae", "rmse", "calibration")
 
 
 def each_slice(result: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -17,27 +18,43 @@ def each_slice(result: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         yield part
 
 
-def as_metrics(result: Mapping[str, Any]) -> None:
+def as_metrics(result: Mapping[str, Any], at: Sequence[int] = ()) -> None:
+    """Recall and the hit rate are shown for a K that was asked for."""
+    top = [f"{name}@{each}" for name in ("ndcg", "recall", "hit") for each in sorted(set(at))] or ["ndcg@10"]
+    columns = ["rows", "auc", "gauc", *top, "mrr", *_ERRORS]
     for part in each_slice(result):
-        _as_tasks(part)
+        _as_lines(["task"], list(_lines(part)), columns)
+    for column, parts in result.get("seen", {}).items():
+        if not (rows := parts["seen"]["rows"] + parts["unseen"]["rows"]):
+            continue
+        sample = f", in a sample of {rows:,}" if parts["sampled"] < 1 else ""
+        as_line(f"\n{parts['unseen']['rows'] / rows:.1%} of the rows have a value of {column} that is new{sample}.")
+        if parts["seen"]["rows"] and parts["unseen"]["rows"]:
+            pairs = zip(_lines(parts["seen"], "seen"), _lines(parts["unseen"], "unseen"), strict=True)
+            _as_lines(["task", column], [line for pair in pairs for line in pair], columns)
 
 
-def _as_tasks(result: Mapping[str, Any]) -> None:
-    lines = [
-        (name + suffix, {key: metrics[prefix + key] for key in _COLUMNS if prefix + key in metrics})
-        for name, metrics in result["tasks"].items()
-        for prefix, suffix in (("", ""), ("joint_", " (joint)"))
-        if prefix + "rows" in metrics
-    ]
+def _lines(result: Mapping[str, Any], *more: str) -> Iterator[Line]:
+    for section, title in (("tasks", "{}"), ("score", "score for {}")):
+        for name, metrics in result.get(section, {}).items():
+            for prefix, suffix in (("", ""), ("joint_", " (joint)")):
+                if prefix + "rows" in metrics:
+                    found = {key.removeprefix(prefix): each for key, each in metrics.items() if key.startswith(prefix)}
+                    yield [title.format(name) + suffix, *more], found
+
+
+def _as_lines(headings: list[str], lines: list[Line], columns: list[str]) -> None:
     shown = [
-        key for key in _COLUMNS if any(line.get(key) is not None or (key == "auc" and key in line) for _, line in lines)
+        key for key in columns if any(line.get(key) is not None or (key == "auc" and key in line) for _, line in lines)
     ]
-    cells = [[name, *(cell(line[key]) if key in line else "" for key in shown)] for name, line in lines]
-    as_table(["task", *shown], cells)
+    cells = [[*names, *(cell(line[key]) if key in line else "" for key in shown)] for names, line in lines]
+    as_table([*headings, *shown], cells, names=len(headings))
 
 
-def as_baseline(result: Mapping[str, Any]) -> None:
-    as_metrics(result)
+def as_baseline(result: Mapping[str, Any], at: Sequence[int]) -> None:
+    if "item" in result:
+        as_line(f"The smoothed mean of each {result['item']}:")
+    as_metrics(result, at)
     if not (funnel := result.get("funnel")):
         return
     task = funnel["task"]

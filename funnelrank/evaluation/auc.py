@@ -3,6 +3,7 @@
 import numpy as np
 
 MOST_SCORES = 2**18
+_SIGN = np.uint32(2**31)
 
 
 def weighted_auc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, most: int = MOST_SCORES) -> float | None:
@@ -28,9 +29,7 @@ class ScoreCounts:
         self._held = 0
 
     def add(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        # The bits of floats that are not negative sort as the floats do.
-        keys = scores.astype(np.float32).view(np.uint32)
-        self._hold(keys, np.stack([weights * labels, weights * (1 - labels)]))
+        self._hold(_sortable(scores), np.stack([weights * labels, weights * (1 - labels)]))
 
     def merge(self, other: "ScoreCounts") -> None:
         self._dropped_bits = max(self._dropped_bits, other._dropped_bits)
@@ -46,7 +45,8 @@ class ScoreCounts:
         """The scores in rising order, and the weights of positives and of negatives at each."""
         self._compact()
         positive, negative = self._weights[0]
-        return self._keys[0].view(np.float32), positive, negative
+        keys = self._keys[0]
+        return np.where(keys >= _SIGN, keys ^ _SIGN, ~keys).view(np.float32), positive, negative
 
     def influences(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """For rows that were added, the AUC's slope in each one's weight (DeLong's placement values)."""
@@ -76,3 +76,9 @@ class ScoreCounts:
         distinct, starts = np.unique(keys >> self._dropped_bits << self._dropped_bits, return_index=True)
         weights = np.add.reduceat(np.concatenate(self._weights, axis=1)[:, order], starts, axis=1)
         self._keys, self._weights, self._held = [distinct], [weights], len(distinct)
+
+
+def _sortable(scores: np.ndarray) -> np.ndarray:
+    """Integers that sort as the floats do. Adding zero turns -0.0 into 0.0, with which it ties."""
+    bits = (scores.astype(np.float32) + np.float32(0)).view(np.uint32)
+    return np.where(bits >= _SIGN, ~bits, bits ^ _SIGN)

@@ -16,10 +16,10 @@ from funnelrank.evaluation.slices import Slices
 from funnelrank.features.batch import Batch
 from funnelrank.features.hashing import splitmix64
 from funnelrank.job.graph import Output, TaskGraph
-from funnelrank.job.metrics import HIGHER_IS_BETTER
+from funnelrank.job.metrics import higher_is_better
 
 _UNITS = 1024
-_SHOWN = (*HIGHER_IS_BETTER, "calibration")
+_SHOWN = ("auc", "gauc", "logloss", "mae", "rmse", "calibration")
 # Each further metric is a further chance of a false alarm, so a verdict rests on few.
 _DECIDING = {"binary": ("auc", "logloss"), "rate": ("logloss",), "amount": ("rmse",)}
 
@@ -54,9 +54,6 @@ class _Pair:
     def result(self, margin: float) -> dict[str, Any]:
         old, new = self._old.result(), self._new.result()
         by_unit = {key: each[self._rows_in_unit > 0] for key, each in self._influences.items()}
-        if old.get("gauc") is not None:
-            (groups, before), (_, after) = self._old.group_influences(), self._new.group_influences()
-            by_unit["gauc"] = np.bincount(np.unique(groups % _UNITS, return_inverse=True)[1], after - before)
         return {"rows": new["rows"]} | {
             key: _change(key, old[key], new[key], by_unit.get(key), margin) for key in _SHOWN if key in new
         }
@@ -70,8 +67,8 @@ def _change(key: str, old: float | None, new: float | None, influences: Any, mar
     if reach is None:
         return change | {"difference": difference}
     verdict = None
-    if key in HIGHER_IS_BETTER:
-        gained = (difference > 0) == HIGHER_IS_BETTER[key]
+    if key != "calibration":
+        gained = (difference > 0) == higher_is_better(key)
         verdict = "same" if abs(difference) <= max(reach, margin * abs(old)) else "better" if gained else "worse"
     return change | {"difference": difference, "interval": [difference - reach, difference + reach], "verdict": verdict}
 
@@ -104,7 +101,8 @@ def compare_rows(
     for paired in read():
         for pair, column, labels in visit(paired):
             alone = splitmix64((first + labels.rows).astype(np.uint64))  # a row with no group is its own
-            units = (np.where(labels.grouped, labels.groups, alone) % _UNITS).astype(np.int64)
+            keys, known = labels.lists.get("group", (alone, False))
+            units = (np.where(known, keys, alone) % _UNITS).astype(np.int64)
             pair.add_influence(paired.old[column], paired.new[column], labels, units)
         first += len(paired.batch)
     whole, *rest = (

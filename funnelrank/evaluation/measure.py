@@ -1,13 +1,18 @@
 """One prediction against one label: its metrics, and how far each row moves them."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
 from funnelrank.evaluation.auc import MOST_SCORES, ScoreCounts
 from funnelrank.evaluation.curves import calibration_curve, roc_curve
-from funnelrank.evaluation.gauc import MOST_ROWS, GroupSample
+from funnelrank.evaluation.groups import MOST_ROWS, GroupSample
+from funnelrank.evaluation.ranking import PerList
 from funnelrank.features.batch import Batch
+from funnelrank.job.metrics import DEFAULT_CUTOFF, ERRORS, ranking_keys
 
 SLICE_THRIFT = 16
 """There may be many slices, so each holds this many times fewer scores and rows than the whole."""
@@ -22,65 +27,80 @@ class Labels:
     rows: np.ndarray
     values: np.ndarray
     weights: np.ndarray
-    groups: np.ndarray
-    grouped: np.ndarray
-    """False where the row has no group."""
+    lists: dict[str, tuple[np.ndarray, np.ndarray]]
+    """For `group` and `request`, where the batch has them: each row's key, and whether it has one."""
 
 
 def read_labels(batch: Batch, task: int, joint: bool, among: np.ndarray) -> Labels:
     values = (batch.joint if joint else batch.own)[:, task]
     rows = among[~np.isnan(values[among]) & (batch.weight[among] > 0)]
-    groups, grouped = np.zeros(len(rows), np.uint64), np.zeros(len(rows), bool)
-    if "group" in batch.extras:
-        column = batch.extras["group"].take(rows)
-        groups, grouped = column.fill_null(0).to_numpy(), np.array(column.is_valid(), bool)
-    return Labels(rows, values[rows].astype(np.float64), batch.weight[rows].astype(np.float64), groups, grouped)
+    columns = {name: batch.extras[name].take(rows) for name in ("group", "request") if name in batch.extras}
+    lists = {name: (each.fill_null(0).to_numpy(), np.array(each.is_valid(), bool)) for name, each in columns.items()}
+    return Labels(rows, values[rows].astype(np.float64), batch.weight[rows].astype(np.float64), lists)
 
 
 class Measure:
-    """Wherever it takes `predictions`, they are for all the rows of the labels' batch."""
+    """Wherever it takes `predictions`, they are for all the rows of the labels' batch. Add all rows before reading."""
 
-    def __init__(self, kind: str, thrift: int = 1) -> None:
-        self._kind = kind
+    def __init__(
+        self, kind: str, thrift: int = 1, cutoffs: Sequence[int] = (DEFAULT_CUTOFF,), order_only: bool = False
+    ) -> None:
+        """`order_only` is for a score that is not in the label's units."""
+        self._kind, self._ranking, self._order_only = kind, ranking_keys(kind, cutoffs), order_only
         self._rows = 0
         self._sums = np.zeros(6)
         self._scores = ScoreCounts(MOST_SCORES // thrift)
-        self._groups = GroupSample(MOST_ROWS // thrift)
+        self._samples: dict[str, GroupSample] = defaultdict(partial(GroupSample, MOST_ROWS // thrift))
 
     def add(self, predictions: np.ndarray, labels: Labels) -> None:
-        scores, known = predictions[labels.rows].astype(np.float64), labels.grouped
+        scores = predictions[labels.rows].astype(np.float64)
         self._rows += len(scores)
         self._sums += (_terms(scores, labels.values) * labels.weights).sum(axis=1)
         self._scores.add(scores, labels.values, labels.weights)
-        if self._kind == "binary" and known.any():
-            self._groups.add(labels.groups[known], scores[known], labels.values[known], labels.weights[known])
+        for name, (keys, known) in labels.lists.items():
+            self._samples[name].add(keys[known], scores[known], labels.values[known], labels.weights[known])
 
     def merge(self, other: "Measure") -> None:
         self._rows += other._rows
         self._sums += other._sums
         self._scores.merge(other._scores)
-        self._groups.merge(other._groups)
+        for name, sample in other._samples.items():
+            self._samples[name].merge(sample)
 
     def result(self) -> dict[str, float | None]:
         weight, predicted, observed, logloss, absolute, squared = self._sums.tolist()
         result: dict[str, float | None] = {"rows": self._rows}
+        means = {key: each.mean for key, (_, each) in self._per_list.items()}
         if self._kind == "binary":
-            has_order = np.isfinite(predicted)
-            result["auc"] = self._scores.auc() if has_order else None
-            result["gauc"], result["gauc_groups"] = self._groups.gauc() if has_order else (None, 0)
-        if self._kind != "amount":
-            result["logloss"] = _ratio(logloss, weight)
-        if self._kind != "binary":
-            result["mae"] = _ratio(absolute, weight)
-            result["rmse"] = _ratio(squared**0.5, weight**0.5)
+            auc = self._scores.auc() if np.isfinite(predicted) else None
+            result |= {"auc": auc, "gauc": means.get("gauc"), "gauc_groups": self.lists("gauc")}
+        result |= {key: means.get(key) for key in self._ranking} | {"ranked_lists": self.lists(self._ranking[0])}
+        if self._order_only:
+            return result
+        errors = {"logloss": (logloss, weight), "mae": (absolute, weight), "rmse": (squared**0.5, weight**0.5)}
+        result |= {key: _ratio(*errors[key]) for key in ERRORS[self._kind]}
         return result | {"calibration": _ratio(predicted, observed), "mean_label": _ratio(observed, weight)}
+
+    def lists(self, metric: str) -> int:
+        """How many groups or requests the metric is a mean of."""
+        return len(self._per_list[metric][1].keys) if metric in self._per_list else 0
+
+    @cached_property
+    def _per_list(self) -> dict[str, tuple[str, PerList]]:
+        """Each metric that some list defines, with what its lists are: `group` or `request`."""
+        if not (self._samples and np.isfinite(self._sums[1])):
+            return {}
+        within = dict.fromkeys(self._ranking, "request" if "request" in self._samples else "group")
+        within |= {"gauc": "group"} if self._kind == "binary" and "group" in self._samples else {}
+        lists = {name: self._samples[name].lists() for name in set(within.values())}
+        return {key: (name, each) for key, name in within.items() if len((each := lists[name][key]).keys)}
 
     def curves(self) -> dict[str, list[list[float]]]:
         roc = {"roc": roc_curve(self._scores)} if self._kind == "binary" else {}
         return roc | {"calibration": calibration_curve(self._scores)}
 
     def influences(self, predictions: np.ndarray, labels: Labels) -> dict[str, np.ndarray]:
-        """Once all rows are added: what each metric would gain, to first order, if a row were there twice."""
+        """What each metric would gain, to first order, if a row were there twice."""
         weight, predicted, observed, *_, squared = self._sums.tolist()
         if not weight:
             return {}
@@ -91,12 +111,9 @@ class Measure:
             rates["calibration"] = (scores - predicted / observed * labels.values) / observed
         if self._kind == "binary":
             rates["auc"] = self._scores.influences(scores, labels.values)
-        return {key: each * labels.weights for key, each in rates.items()}
-
-    def group_influences(self) -> tuple[np.ndarray, np.ndarray]:
-        """The groups that GAUC averages over, and the same for each of them."""
-        groups, aucs, weights = self._groups.by_group()
-        return groups, (aucs - np.average(aucs, weights=weights)) * weights / weights.sum()
+        return {key: each * labels.weights for key, each in rates.items()} | {
+            key: each.influences(labels.lists[name][0]) for key, (name, each) in self._per_list.items()
+        }
 
 
 def _terms(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

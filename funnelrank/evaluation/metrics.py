@@ -1,59 +1,121 @@
-"""Every task's metrics, each on the rows that the task graph says."""
+"""Every task's metrics, and the score's, each on the rows that the task graph says."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from funnelrank.evaluation.measure import SLICE_THRIFT, Measure, read_labels
-from funnelrank.evaluation.slices import Slices
 from funnelrank.features.batch import Batch
-from funnelrank.job.graph import TaskGraph
+from funnelrank.job.graph import Output, TaskGraph
+from funnelrank.job.metrics import DEFAULT_CUTOFF
+from funnelrank.job.score import SCORE
+
+
+class Split(Protocol):
+    """Parts of the rows, each of which is measured by itself."""
+
+    @property
+    def parts(self) -> int: ...
+
+    def split(self, batch: Batch) -> Iterator[tuple[int, np.ndarray]]:
+        """Each part that the batch has: its number, and its rows."""
+
+    def result(self, results: list[dict[str, Any]]) -> dict[str, Any]:
+        """The parts' results, as keys to add to those of the whole."""
+
+
+def scored_outputs(outputs: Sequence[Output]) -> list[Output]:
+    """The score, against the label of each of those."""
+    return [replace(each, column=SCORE) for each in outputs]
+
+
+def by_task(results: Mapping[Output, Mapping[str, Any]]) -> dict[str, Any]:
+    """Under `tasks` and `score`, with a task's joint metrics beside its own."""
+    found: dict[str, Any] = {"tasks": {}}
+    for output, result in results.items():
+        task = found.setdefault(SCORE if output.column == SCORE else "tasks", {}).setdefault(output.task, {})
+        task.update({"joint_" * output.joint + key: value for key, value in result.items()})
+    return found
 
 
 class Metrics:
-    def __init__(self, graph: TaskGraph, slices: Slices | None = None, thrift: int = 1) -> None:
-        self._rows = 0
+    def __init__(
+        self,
+        graph: TaskGraph,
+        splits: Sequence[Split] = (),
+        *,
+        cutoffs: Sequence[int] = (DEFAULT_CUTOFF,),
+        scored: bool = False,
+        auxiliary: bool = True,
+        thrift: int = 1,
+    ) -> None:
+        """`scored` measures a fused score too. Without `auxiliary`, only the tasks that are served are measured."""
+        self._graph, self._rows = graph, 0
         self._orphans = np.zeros(len(graph.names), np.int64)
-        self._own = {name: Measure(task.kind, thrift) for name, task in graph.tasks.items()}
-        self._joint = {name: Measure(task.kind, thrift) for name, task in graph.tasks.items() if task.given}
-        self._slices = slices
-        self._parts = [Metrics(graph, thrift=SLICE_THRIFT) for _ in (slices.values if slices else ())]
+        outputs = [
+            Output(f"pred_{name}{'_joint' * joint}", name, joint)
+            for name, task in graph.tasks.items()
+            if auxiliary or not task.auxiliary
+            for joint in ((False, True) if task.given else (False,))
+        ]
+        self._measures = {
+            each: Measure(graph.tasks[each.task].kind, thrift, cutoffs, order_only=each.column == SCORE)
+            for each in [*outputs, *scored_outputs(graph.outputs if scored else [])]
+        }
 
-    def add(self, batch: Batch, own: np.ndarray, joint: np.ndarray) -> None:
+        def part() -> Metrics:
+            return Metrics(graph, cutoffs=cutoffs, scored=scored, auxiliary=auxiliary, thrift=SLICE_THRIFT)
+
+        self._splits = [(split, [part() for _ in range(split.parts)]) for split in splits]
+
+    def add(self, batch: Batch, own: np.ndarray, joint: np.ndarray, score: np.ndarray | None = None) -> None:
         """`own` and `joint` are the predictions, [rows, tasks], with no padding."""
-        self._add(batch, own, joint, np.arange(len(batch)))
-        for at, rows in self._slices.split(batch) if self._slices else ():
-            self._parts[at]._add(batch, own, joint, rows)
+        tasks = [each for each in self._measures if each.column != SCORE]
+        predicted = {each: (joint if each.joint else own)[:, self._graph.index(each.task)] for each in tasks}
+        self._add(batch, predicted | ({} if score is None else self._named({SCORE: score})))
 
-    def _add(self, batch: Batch, own: np.ndarray, joint: np.ndarray, rows: np.ndarray) -> None:
-        self._rows += len(rows)
-        self._orphans += batch.orphan[rows].sum(axis=0).astype(np.int64)
-        for at, (name, measure) in enumerate(self._own.items()):
-            measure.add(own[:, at], read_labels(batch, at, False, rows))
-            if name in self._joint:
-                self._joint[name].add(joint[:, at], read_labels(batch, at, True, rows))
+    def add_columns(self, batch: Batch, columns: Mapping[str, np.ndarray]) -> None:
+        """Output columns, as `predict` writes them. The score may come alone, for rows that are also added without."""
+        self._add(batch, self._named(columns))
+
+    def _named(self, columns: Mapping[str, np.ndarray]) -> dict[Output, np.ndarray]:
+        return {each: columns[each.column] for each in self._measures if each.column in columns}
+
+    def _add(self, batch: Batch, predicted: dict[Output, np.ndarray], among: np.ndarray | None = None) -> None:
+        rows = np.arange(len(batch)) if among is None else among
+        if any(each.column != SCORE for each in predicted):
+            self._rows += len(rows)
+            self._orphans += batch.orphan[rows].sum(axis=0).astype(np.int64)
+        for output, values in predicted.items():
+            self._measures[output].add(values, read_labels(batch, self._graph.index(output.task), output.joint, rows))
+        for split, parts in self._splits:
+            for at, some in split.split(batch):
+                parts[at]._add(batch, predicted, some)
 
     def merge(self, other: "Metrics") -> None:
         self._rows += other._rows
         self._orphans += other._orphans
-        for ours, theirs in ((self._own, other._own), (self._joint, other._joint)):
-            for name, measure in ours.items():
-                measure.merge(theirs[name])
-        for part, other_part in zip(self._parts, other._parts, strict=True):
-            part.merge(other_part)
+        for output, measure in self._measures.items():
+            measure.merge(other._measures[output])
+        for (_, ours), (_, theirs) in zip(self._splits, other._splits, strict=True):
+            for part, their_part in zip(ours, theirs, strict=True):
+                part.merge(their_part)
 
     def result(self) -> dict[str, Any]:
-        tasks = {name: measure.result() for name, measure in self._own.items()}
-        for name, orphans in zip(tasks, self._orphans.tolist(), strict=True):
-            if name in self._joint:
-                tasks[name] |= {f"joint_{key}": value for key, value in self._joint[name].result().items()}
-                tasks[name]["orphans"] = orphans
-        by_slice = self._slices.result([part.result() for part in self._parts]) if self._slices else {}
-        return {"rows": self._rows, "tasks": tasks} | by_slice
+        result = {"rows": self._rows} | by_task({output: each.result() for output, each in self._measures.items()})
+        for name, metrics in result["tasks"].items():
+            if self._graph.tasks[name].given:
+                metrics["orphans"] = int(self._orphans[self._graph.index(name)])
+        for split, parts in self._splits:
+            result |= split.result([part.result() for part in parts])
+        return result
 
     def curves(self) -> dict[str, dict[str, list[list[float]]]]:
         """For each task, on the rows where its parent happened."""
-        return {name: measure.curves() for name, measure in self._own.items()}
+        own = [each for each in self._measures if not each.joint and each.column != SCORE]
+        return {each.task: self._measures[each].curves() for each in own}
 
 
 def one_class_warnings(result: dict[str, Any]) -> list[str]:

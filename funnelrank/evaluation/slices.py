@@ -50,6 +50,10 @@ class Slices:
         """What the encoder must keep."""
         return pa.field(self.column, pa.large_string())
 
+    @property
+    def parts(self) -> int:
+        return len(self.values)
+
     def split(self, batch: Batch) -> Iterator[tuple[int, np.ndarray]]:
         """Each slice that the batch has: its place in `values`, and its rows."""
         known = pa.array(self.values, self.field.type)

@@ -1,7 +1,7 @@
 """Runs a network over data without training it: to validate, to evaluate and to predict."""
 
 import logging
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 
 from funnelrank.errors import Stopped
 from funnelrank.evaluation.metrics import Metrics
-from funnelrank.evaluation.slices import Slices
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
 from funnelrank.inference.network import Network
@@ -66,14 +65,18 @@ def measure(
     encoder: Encoder,
     manifest: Manifest,
     pieces: list[Piece],
-    slices: Slices | None = None,
+    metrics: Metrics | None = None,
     with_curves: bool = False,
+    fuse: Callable[[Scored], np.ndarray] | None = None,
 ) -> dict[str, Any]:
-    """The metrics of all workers' rows, and `loss`: the tasks' losses, each times its `weight`."""
+    """The metrics of all workers' rows, and `loss`: the tasks' losses, each times its `weight`.
+
+    `fuse` gives the rows' score, for `metrics` that measure one.
+    """
     team, objective, tasks = network.team, network.objective, network.job.tasks.values()
-    metrics, sums = Metrics(network.job.graph, slices), np.zeros((2, len(tasks)))
+    metrics, sums = metrics or Metrics(network.job.graph), np.zeros((2, len(tasks)))
     for scored in score(network, encoder, manifest, pieces):
-        metrics.add(scored.batch, scored.own, scored.joint)
+        metrics.add(scored.batch, scored.own, scored.joint, fuse(scored) if fuse else None)
         sums[0] += scored.losses
         sums[1] += objective.weights(scored.batch)
     for theirs in team.to_leader(metrics):

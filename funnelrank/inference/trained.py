@@ -1,19 +1,16 @@
-"""What the workers do with a trained run: evaluate it, or predict with it."""
+"""What the workers do with a trained run: load it, and predict with it."""
 
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 
 from funnelrank.checkpoint import loading
 from funnelrank.errors import Error
-from funnelrank.evaluation.slices import Slices
 from funnelrank.inference.network import Network
-from funnelrank.inference.scoring import Scored, measure, score
-from funnelrank.parquet.sample import first_of_each
+from funnelrank.inference.scoring import Scored, score
 from funnelrank.parquet.writer import parquet_file, read_files
 from funnelrank.runs.checkpoints import Saved
 from funnelrank.runs.folder import RunFolder, Scoring
@@ -56,24 +53,6 @@ def load_best(network: Network, run: RunFolder, also: Callable[[Location], objec
 def load(scoring: Scoring, team: Team) -> tuple[Network, Saved]:
     network = Network(scoring.job, scoring.encoder.encoding, team)
     return network, load_best(network, scoring.run)
-
-
-def evaluate(scoring: Scoring, slices: Slices | None, team: Team) -> dict[str, Any]:
-    network, _ = load(scoring, team)
-    return measure(network, scoring.encoder, scoring.data, scoring.data.pieces(), slices)
-
-
-def predicted_rows(scoring: Scoring, most: int, team: Team) -> tuple[pa.Table, Saved]:
-    """Labels, weights, side columns and `predicted/<task>` for about `most` rows. The first worker gets them all."""
-    names, mine = scoring.job.graph.names, []
-    network, checkpoint = load(scoring, team)
-    for scored in score(network, scoring.encoder, scoring.data, first_of_each(scoring.data, most)):
-        batch = scored.batch
-        parts = {"own": batch.own, "joint": batch.joint, "predicted": scored.own}
-        by_task = {f"{part}/{name}": each[:, at] for part, each in parts.items() for at, name in enumerate(names)}
-        mine.append(pa.table({**batch.extras, "weight": batch.weight, **by_task}))
-    rows = pa.concat_tables(mine).combine_chunks()
-    return pa.concat_tables([rows, *team.to_leader(rows)]), checkpoint
 
 
 def predict(scoring: Scoring, fusion: Fusion | None, out: Location, scratch: Location, team: Team) -> int:

@@ -1,18 +1,24 @@
 """Validation, the best score so far, and early stopping."""
 
 import logging
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from funnelrank.evaluation.metrics import one_class_warnings
+from funnelrank.evaluation.metrics import Metrics, one_class_warnings
+from funnelrank.evaluation.seen import Seen
 from funnelrank.features.encoding import measuring_encoder
 from funnelrank.inference.network import Network
 from funnelrank.inference.scoring import measure
-from funnelrank.job.metrics import HIGHER_IS_BETTER
+from funnelrank.job.metrics import Metric, cutoffs_in, higher_is_better
 from funnelrank.parquet.manifest import Manifest, cut
 from funnelrank.runs.checkpoints import Progress
+from funnelrank.runs.folder import RunFolder
+from funnelrank.runs.lineage import read_lineage
 from funnelrank.seeds import derive_seed
+from funnelrank.storage import locate
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +34,19 @@ class Validator:
             order = np.random.default_rng(derive_seed(network.job.run.seed, "valid")).permutation(len(self._pieces))
             self._pieces = cut([self._pieces[at] for at in order], 0, most)
 
+    @cached_property
+    def _seen(self) -> Seen:
+        run = RunFolder(locate(self._network.job.run.dir))
+        return self._network.team.lead(lambda: Seen.of(read_lineage(run), self._manifest))
+
     def validate(self, progress: Progress) -> dict[str, Any]:
         """Measures the network, and notes in `progress` whether it is the best yet."""
-        result = measure(self._network, self._encoder, self._manifest, self._pieces, with_curves=True)
-        task, _, metric = self._settings.metric.rpartition(".")
-        score = result["tasks"][task][metric] if task else result["loss"]
-        sign = 1 if HIGHER_IS_BETTER.get(metric.removeprefix("joint_")) else -1
+        metrics = Metrics(self._network.job.graph, [self._seen], cutoffs=cutoffs_in([self._settings.metric]))
+        encoder = replace(self._encoder, keys=list(self._seen.columns))
+        result = measure(self._network, encoder, self._manifest, self._pieces, metrics, with_curves=True)
+        metric = Metric.parse(self._settings.metric)
+        score = result["tasks"][metric.task][metric.field] if metric.task else result["loss"]
+        sign = 1 if higher_is_better(metric.key) else -1
         progress.validated_step = progress.step
         if score is not None and (progress.best_score is None or sign * score > sign * progress.best_score):
             progress.best_step, progress.best_score, progress.validations_since_best = progress.step, score, 0

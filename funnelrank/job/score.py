@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from funnelrank.errors import nearest
-from funnelrank.job.graph import TaskGraph
+from funnelrank.job.graph import Output, TaskGraph
+from funnelrank.job.metrics import Metric, order_metrics
 from funnelrank.job.section import Choice, Mistake, Name, OneOrMore, Section
 
 SCORE = "score"
@@ -21,8 +22,9 @@ class Score(Section):
     predictions: Names | None = None
     """The output columns that the score reads. Default: from `kind` and the tasks."""
     metrics: Names | None = None
-    """The AUCs that the score is fitted to and measured by, as `TASK.auc` or `TASK.joint_auc`. Default: those of the
-    last binary task, or of the tasks in `label`."""
+    """What the score is fitted to and measured by, such as `click.gauc`, `order.joint_auc` or `click.ndcg@5`. Default:
+    `ndcg@10` within requests, or else `gauc`, or else `auc`; of the tasks in `label` or `powers`, or else the
+    last binary one."""
     powers: Numbers | None = None
     """A fixed power for each prediction, by its column. Default: fitted."""
     label: Numbers | None = None
@@ -46,18 +48,26 @@ class Score(Section):
         return self
 
     def fitted_to(self, graph: TaskGraph) -> "Score":
-        """With every name checked and the defaults filled in. The job keeps no default, so `kind` can change."""
+        """With every name checked and the defaults filled in. The job keeps no default, so `kind` can change.
+
+        The default of `metrics` depends on the rows: see `goals`.
+        """
         self._check_names(graph)
-        binary = [name for name, task in graph.tasks.items() if task.kind == "binary" and not task.auxiliary]
+        binary = _binary(graph)
         label = self.label or (dict.fromkeys(binary, 1.0) if self.kind == "model" else None)
-        if label:
-            metrics = [_aucs(graph, name)[-1] for name in label if name in binary]
-        else:
-            metrics = _aucs(graph, binary[-1]) if binary else []
         if not (binary or label or self.powers):
             raise Mistake(SCORE, "has no binary task to be fitted to. Give a product's `powers`, or a model's `label`.")
         predictions = None if self.powers else self.predictions or self._default_predictions(graph, binary)
-        return self.model_copy(update={"predictions": predictions, "metrics": self.metrics or metrics, "label": label})
+        return self.model_copy(update={"predictions": predictions, "label": label})
+
+    def goals(self, graph: TaskGraph) -> list[Output]:
+        """The outputs by whose labels the score is judged where `metrics` names none."""
+        binary = [each for each in graph.outputs if each.task in _binary(graph)]
+        if self.label:
+            return list({each.task: each for each in binary if each.task in self.label}.values())
+        raised = [each for each in binary if (self.powers or {}).get(each.column, 0) > 0]
+        named = [each for each in binary if each.column in (self.powers or {})]
+        return raised or named or [each for each in binary if each.task == binary[-1].task]
 
     def _default_predictions(self, graph: TaskGraph, binary: list[str]) -> list[str]:
         if self.kind == "blend":
@@ -68,11 +78,11 @@ class Score(Section):
     def _check_names(self, graph: TaskGraph) -> None:
         columns = {each.column: each.task for each in graph.outputs}
         columns |= {f"pred_{name}{end}": name for name in graph.names for end in ("", "_joint") if _hidden(graph, name)}
-        aucs = {auc: name for name, task in graph.tasks.items() if task.kind == "binary" for auc in _aucs(graph, name)}
+        metrics = {each: Metric.parse(each).task for each in order_metrics(graph.tasks, self.metrics or ())}
         for key, what, known in (
             ("predictions", "prediction", columns),
             ("powers", "prediction", columns),
-            ("metrics", "AUC", aucs),
+            ("metrics", "metric of an order", metrics),
             ("label", "task", {name: name for name in graph.names}),
         ):
             for name in getattr(self, key) or ():
@@ -95,5 +105,5 @@ def _hidden(graph: TaskGraph, task: str) -> bool:
     return graph.tasks[task].auxiliary
 
 
-def _aucs(graph: TaskGraph, task: str) -> list[str]:
-    return [f"{task}.auc", f"{task}.joint_auc"] if graph.tasks[task].given else [f"{task}.auc"]
+def _binary(graph: TaskGraph) -> list[str]:
+    return [name for name, task in graph.tasks.items() if task.kind == "binary" and not task.auxiliary]

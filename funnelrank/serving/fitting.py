@@ -1,7 +1,7 @@
 """Fits a fusion to some held-out rows, and measures it on the others."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from math import comb
@@ -12,7 +12,9 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.evaluation.auc import weighted_auc
-from funnelrank.job.graph import TaskGraph
+from funnelrank.evaluation.ranking import Lists, PerList
+from funnelrank.job.graph import Output, TaskGraph
+from funnelrank.job.metrics import Metric
 from funnelrank.job.score import SCORE, Score
 from funnelrank.seeds import derive_seed
 from funnelrank.serving.calibration import Calibration, fit_calibration
@@ -24,6 +26,7 @@ _MEASURED_SHARE = 0.3
 _FINEST_GRID = 100
 _MOST_POINTS = 500
 _FEWEST_ROWS_FOR_TREES = 50
+_FEWEST_LISTS = 20
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,34 @@ class _Rows:
     def side(self, score: Score) -> Columns:
         return {name: self[f"side/{name}"] for name in score.side or ()}
 
-    def aucs(self, scores: np.ndarray, metrics: list[str]) -> dict[str, Any]:
-        ranks = np.unique(scores, return_inverse=True)[1]  # a score may be negative, which ScoreCounts cannot take
-        aucs = {}
-        for metric in metrics:
-            task, _, key = metric.rpartition(".")
-            labels = self[f"own/{task}" if key == "auc" else f"joint/{task}"]
-            aucs[metric] = weighted_auc(ranks, labels, self["weight"], len(ranks) + 1)
-        return aucs
+    def measure(self, scores: np.ndarray, metrics: Iterable[str]) -> dict[str, Any]:
+        found = {}
+        for name, metric in ((name, Metric.parse(name)) for name in metrics):
+            if metric.key == "auc":
+                found[name] = weighted_auc(scores, self._labels(metric), self["weight"], len(scores) + 1)
+            else:
+                found[name] = self._per_list(scores, metric).mean
+        return found
+
+    def default_metric(self, goal: Output) -> str:
+        """Within requests or groups, where enough of them hold both classes for their order to be known."""
+        for key, within in (("ndcg@10", "request"), ("gauc", "group")):
+            metric = Metric(goal.task, goal.joint, key)
+            if len(self._lists(self["weight"], metric, within)["gauc"].keys) >= _FEWEST_LISTS:
+                return str(metric)
+        return str(Metric(goal.task, goal.joint, "auc"))
+
+    def _per_list(self, scores: np.ndarray, metric: Metric) -> PerList:
+        within = "request" if metric.key != "gauc" and "request" in self.table.column_names else "group"
+        return self._lists(scores, metric, within)[metric.key]
+
+    def _lists(self, scores: np.ndarray, metric: Metric, within: str) -> Lists:
+        (keys, known), labels, weights = _keys(self.table, within), self._labels(metric), self["weight"]
+        counted = known & ~np.isnan(labels) & (weights > 0)
+        return Lists(*(each[counted] for each in (keys, scores, labels, weights)))
+
+    def _labels(self, metric: Metric) -> np.ndarray:
+        return self[f"{'joint' if metric.joint else 'own'}/{metric.task}"]
 
     def calibration(self, task: str, predicted: np.ndarray) -> float | None:
         labels = self[f"own/{task}"]
@@ -56,10 +79,14 @@ class _Rows:
         return float(weights @ predicted / observed) if (observed := weights @ np.nan_to_num(labels)) else None
 
 
-def fit_fusion(score: Score, graph: TaskGraph, rows: pa.Table, seed: int) -> tuple[Fusion, dict[str, Any]]:
-    """`rows` has the encoder's labels, weights and side columns, and `predicted/<task>`."""
-    aside = np.random.default_rng(derive_seed(seed, "fuse")).random(len(rows)) < _MEASURED_SHARE
+def fit_fusion(
+    score: Score, graph: TaskGraph, rows: pa.Table, seed: int, files: Sequence[str] = ()
+) -> tuple[Fusion, dict[str, Any]]:
+    """`rows` has the encoder's labels, weights and extras, and `predicted/<task>`. They come from `files`."""
+    aside = _set_aside(rows, seed)
     fitting, measuring = (_Rows(graph, rows.filter(at).combine_chunks()) for at in (~aside, aside))
+    metrics = score.metrics or [fitting.default_metric(each) for each in score.goals(graph)]
+    score = score.model_copy(update={"metrics": metrics})
     calibration = dict(_calibrations(fitting)) if score.calibrate else {}
     formula: Weighted | Trees
     curve: list[dict[str, Any]] = []
@@ -73,13 +100,14 @@ def fit_fusion(score: Score, graph: TaskGraph, rows: pa.Table, seed: int) -> tup
     columns = measuring.predictions(calibration)
     columns = {SCORE: formula(columns, measuring.side(score)).astype(np.float32), **columns}
     raw = {name: measuring[f"predicted/{name}"].astype(np.float64) for name in calibration}
-    return Fusion(calibration=calibration, formula=formula), {
+    fitted_to = list(files) if calibration or not score.powers else []
+    return Fusion(calibration=calibration, formula=formula, metrics=metrics, files=fitted_to), {
         "score": score.model_dump(exclude_none=True),
         "fitted_rows": len(fitting.table),
         "measured_rows": len(measuring.table),
         "weights": formula.weights if isinstance(formula, Weighted) else None,
         "curve": curve,
-        "measured": {name: measuring.aucs(each, score.metrics or []) for name, each in columns.items()},
+        "measured": {name: measuring.measure(each, metrics) for name, each in columns.items()},
         "calibration": {
             name: {
                 "before": measuring.calibration(name, raw[name]),
@@ -88,6 +116,24 @@ def fit_fusion(score: Score, graph: TaskGraph, rows: pa.Table, seed: int) -> tup
             for name, each in calibration.items()
         },
     }
+
+
+def _keys(rows: pa.Table, within: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's `group` or `request`, and whether it has one."""
+    column = rows[within] if within in rows.column_names else pa.nulls(len(rows), pa.uint64())
+    return column.fill_null(0).to_numpy(), np.array(column.is_valid(), bool)
+
+
+def _set_aside(rows: pa.Table, seed: int) -> np.ndarray:
+    """Whole groups or requests, where there are many: a part of a list would be another list."""
+    random = np.random.default_rng(derive_seed(seed, "fuse"))
+    draws = random.random(len(rows))
+    for within in ("request", "group"):
+        keys, known = _keys(rows, within)
+        distinct, which = np.unique(keys[known], return_inverse=True)
+        if len(distinct) >= _FEWEST_LISTS:
+            draws[known] = random.random(len(distinct))[which]
+    return draws < _MEASURED_SHARE
 
 
 def _calibrations(rows: _Rows) -> Iterator[tuple[str, Calibration]]:
@@ -109,14 +155,15 @@ def _curve(score: Score, rows: _Rows, predictions: Columns) -> Iterator[dict[str
         shares = np.bincount(takers, minlength=count)
         scaled = shares / (parts if score.kind == "blend" else shares.max())
         weights = dict(zip(score.predictions, scaled.tolist(), strict=True))
-        aucs = rows.aucs(Weighted(kind=score.kind, weights=weights)(predictions, {}), score.metrics)
-        for metric, auc in aucs.items():
-            if auc is None:
+        found = rows.measure(Weighted(kind=score.kind, weights=weights)(predictions, {}), score.metrics)
+        for metric, value in found.items():
+            if value is None:
                 raise UserError(
                     f"DATA: {metric} is undefined on the {len(rows.table):,} rows that the score is fitted on: they "
-                    "lack one of its classes. Give more rows, or choose other score.metrics."
+                    "lack one of its classes, or the groups or requests that it needs. Give more rows, or choose "
+                    "other score.metrics."
                 )
-        yield {"weights": weights, "metrics": aucs, "mean": sum(aucs.values()) / len(aucs)}
+        yield {"weights": weights, "metrics": found, "mean": sum(found.values()) / len(found)}
 
 
 def _fit_model(score: Score, rows: _Rows, predictions: Columns) -> Trees:

@@ -37,6 +37,10 @@ class Weighted(Stored):
 class Fusion(Stored):
     calibration: dict[str, Calibration]
     formula: Annotated[Weighted | Trees, Field(discriminator="kind")]
+    metrics: list[str] = Field(default_factory=list)
+    """What it was fitted to and measured by, such as `like.joint_gauc`."""
+    files: list[str] = Field(default_factory=list)
+    """The fingerprints of the files that it was fitted to. Fixed powers are fitted to none."""
 
 
 def served_tasks(graph: TaskGraph) -> list[str]:

@@ -12,6 +12,10 @@ from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.fusion import Fusion
 
 
+class StaleFusion(UserError):
+    """The run has trained on since it was fused."""
+
+
 def write_fusion(run: RunFolder, checkpoint: Saved, fusion: Fusion, result: dict[str, Any]) -> None:
     documents.write(run.fusion, {"checkpoint": _identity(checkpoint), **result, "fusion": fusion.model_dump()}, None)
 
@@ -21,7 +25,7 @@ def read_fusion(run: RunFolder, checkpoint: Saved) -> Fusion | None:
         return None
     stored = documents.read(run.fusion)
     if stored.get("checkpoint") != _identity(checkpoint):
-        raise UserError(
+        raise StaleFusion(
             f"{run.fusion}: was fitted on another checkpoint than the run's best, which is now at step "
             f"{checkpoint.progress.step}. Run `funnelrank fuse` again, or delete this file to go without a score."
         )

@@ -12,6 +12,7 @@ import torch
 
 from funnelrank.checkpoint.warm_start import layout, take_over
 from funnelrank.errors import Stopped
+from funnelrank.inference.lineage import record_lineage
 from funnelrank.inference.network import Network
 from funnelrank.inference.validation import Validator
 from funnelrank.runs.checkpoints import Progress
@@ -65,6 +66,8 @@ class _Loop:
     def run(self) -> dict[str, Any]:
         progress, display = self._progress, self._display
         self._recorder.begin(has_work=not self._is_done())
+        if not self._recorder.saved:
+            record_lineage(self._recorder.setup, self._team)
         if not self._is_done() or self._validation_is_due():
             self._monitor.begin(self._recorder.saved, self._last_step, self._tally.totals())
         if progress.step:

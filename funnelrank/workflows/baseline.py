@@ -2,55 +2,87 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, get_args
 
-from funnelrank.baselines.model import Baseline, fit_baseline
+from funnelrank.baselines.model import Baseline, fit_baseline, with_products
+from funnelrank.baselines.popularity import Popularity, fit_popularity
 from funnelrank.baselines.rows import hold_out, sampled_rows, training_rows
-from funnelrank.errors import UserError
-from funnelrank.evaluation.metrics import one_class_warnings
-from funnelrank.features.encoding import Encoder
+from funnelrank.errors import UserError, nearest
+from funnelrank.evaluation.metrics import Metrics, one_class_warnings
+from funnelrank.evaluation.seen import item_column
+from funnelrank.features.encoding import NO_FEATURES, Encoder, require_columns
 from funnelrank.features.fit import fit_encoding
 from funnelrank.features.forest import import_xgboost
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
-from funnelrank.parquet.manifest import Manifest, scan
+from funnelrank.parquet.manifest import Manifest, scan, scan_valid
 from funnelrank.seeds import derive_seed
-from funnelrank.workflows.held_out import DataLike, checked_encoder, scan_data
+from funnelrank.workflows.held_out import DataLike, checked_cutoffs, checked_encoder, scan_data
 
 log = logging.getLogger(__name__)
+Kind = Literal["xgboost", "funnel", "popularity"]
 
 
-def baseline(job: JobLike, overrides: Iterable[str] = (), *, data: DataLike | None = None) -> dict[str, Any]:
-    """Fits XGBoost to a job, and measures it on `data`, or else on `data.valid`. It writes nothing.
+def baseline(
+    job: JobLike,
+    overrides: Iterable[str] = (),
+    *,
+    data: DataLike | None = None,
+    kind: Kind = "xgboost",
+    at: Iterable[int] = (),
+) -> dict[str, Any]:
+    """Fits a simple model to a job, and measures it on `data`, or else on `data.valid`. It writes nothing.
 
-    Returns `{"rows": N, "tasks": {task: {metric: value}}}`, as `evaluate` does. Where a binary task
-    has a `given`, `"funnel"` holds the result of a single model for the last step.
+    Returns `{"rows": N, "tasks": {task: {metric: value}}}`, as `evaluate` does. `xgboost` has trees for each task.
+    `funnel` adds `"funnel"`: a single model for the last step of a chain. `popularity` is each item's smoothed mean.
     """
+    if kind not in get_args(Kind):
+        raise UserError(f'--kind: "{kind}" is not a baseline. {nearest(kind, get_args(Kind))}')
+    cutoffs = checked_cutoffs(at)
     loaded = load_job(job, overrides)
-    if data is not None:
-        key, measured = "--data", scan_data(data)
-    elif loaded.data.valid:
-        key, measured = "data.valid", scan(loaded.data.valid, "data.valid")
-    else:
+    if data is None and not loaded.data.valid:
         raise UserError("The baseline has no rows to be measured on. Give --data DATA, or set data.valid in the job.")
-    model, encoder = baseline_for(loaded, measured, key)
-    result = model.measure(encoder, measured)
-    for warning in one_class_warnings(result):
-        log.warning("%s", warning)
-    return result
-
-
-def baseline_for(job: Job, measured: Manifest, key: str, serving: bool = False) -> tuple[Baseline, Encoder]:
-    """The fitted baseline, none of whose choices were made on `measured`; and an encoder for those rows.
-
-    The funnel's single model gives no prediction column, so `serving` leaves it out.
-    """
-    loaded = _without_leaves(job)
-    valid = scan(loaded.data.valid, "data.valid") if loaded.data.valid else None
-    import_xgboost("baseline")
-    train = scan(loaded.data.train, "data.train")
+    train, valid = scan_valid(loaded.data, scan(loaded.data.train, "data.train"))
+    key, measured = ("data.valid", valid) if data is None else ("--data", scan_data(data))
+    assert measured
     if measured.files_also_in(train):
         log.warning("%s shares files with data.train, so the metrics flatter the baseline. Use other rows.", key)
+    model, encoder = (
+        _popularity(loaded, train, measured, key)
+        if kind == "popularity"
+        else fit_trees(loaded, train, valid, measured, key, with_funnel=kind == "funnel")
+    )
+    batches, metrics = partial(encoder.reader(measured).read, measured.pieces()), Metrics(loaded.graph, cutoffs=cutoffs)
+    for batch in batches():
+        metrics.add(batch, *with_products(loaded.graph, model(batch)))
+    for warning in one_class_warnings(result := metrics.result()):
+        log.warning("%s", warning)
+    return result | (model.measure_funnel(batches()) if isinstance(model, Baseline) else {"item": model.column})
+
+
+def _popularity(job: Job, train: Manifest, measured: Manifest, key: str) -> tuple[Popularity, Encoder]:
+    if not (item := item_column(job, train)):
+        raise UserError("--kind popularity: no feature is known to be the item. Name its column: data.item=COLUMN.")
+    for manifest in (train, measured):
+        require_columns(manifest, {item: "data.item"}, optional=[item])
+    measuring = replace(checked_encoder(job, NO_FEATURES, measured, key), keys=[item])
+    return fit_popularity(Encoder(NO_FEATURES, job.graph, job.data.weight, keys=[item]), train), measuring
+
+
+def fit_trees(
+    job: Job,
+    train: Manifest,
+    valid: Manifest | None,
+    measured: Manifest,
+    key: str,
+    serving: bool = False,
+    with_funnel: bool = False,
+) -> tuple[Baseline, Encoder]:
+    """The fitted trees, none of whose choices were made on `measured`; and an encoder for those rows."""
+    loaded = _without_leaves(job)
+    import_xgboost("baseline")
     encoding = fit_encoding(loaded, train)
     measuring = checked_encoder(loaded, encoding, measured, key, serving)
     encoder = Encoder(encoding, loaded.graph, loaded.data.weight)
@@ -62,7 +94,7 @@ def baseline_for(job: Job, measured: Manifest, key: str, serving: bool = False) 
         log.info("Choosing on a tenth of the training rows, and measuring on %s.", key)
         seed = derive_seed(loaded.run.seed, "baseline", "held out")
         training, choosing = hold_out(training_rows(encoder, train), seed)
-    return fit_baseline(loaded, encoder, training, choosing, with_funnel=not serving), measuring
+    return fit_baseline(loaded, encoder, training, choosing, with_funnel=with_funnel), measuring
 
 
 def _without_leaves(job: Job) -> Job:

@@ -18,7 +18,7 @@ from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.reader import Reader
 from funnelrank.stream.rows import Rows
 from funnelrank.workflows.contenders import Contender, contender
-from funnelrank.workflows.held_out import DataLike, PathLike, if_present, scan_data, weight_if_present
+from funnelrank.workflows.held_out import DataLike, PathLike, if_present, scan_data
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def compare(
     before, after = contender(old, "OLD", manifest), contender(new, "NEW", manifest)
     outputs = _common_outputs(before, after)
     slices = None if by is None else Slices.find(manifest, by)
-    weight = weight_if_present(after.weight, manifest)
+    weight = if_present(after.weight, manifest, "DATA", "(data.weight), so each of its rows counts once")
     group = if_present(
         after.group or before.group, manifest, "DATA", "(data.group), so the intervals take its rows as independent"
     )

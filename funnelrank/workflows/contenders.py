@@ -7,16 +7,18 @@ from functools import partial
 
 import pyarrow as pa
 
+from funnelrank.baselines.model import with_products
 from funnelrank.errors import UserError
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
-from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.manifest import Manifest, scan, scan_valid
 from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder
+from funnelrank.runs.lineage import read_lineage
 from funnelrank.serving.bundle import is_bundle, opened, read_description
 from funnelrank.storage import Location, locate
-from funnelrank.workflows.baseline import baseline_for
+from funnelrank.workflows.baseline import fit_trees
 from funnelrank.workflows.held_out import DataLike, PathLike, scan_data
 from funnelrank.workflows.predict import predict
 
@@ -43,7 +45,7 @@ def contender(where: PathLike, key: str, measured: Manifest) -> Contender:
         return Contender(place, graph, described.group, described.weight, partial(_predict, where, []))
     if place.is_folder():
         job = RunFolder(place).job()
-        if RunFolder(place).was_trained_on(measured):
+        if set(read_lineage(RunFolder(place)).files) & {each.fingerprint for each in measured.files}:
             log.warning("DATA shares files with %s's data.train, so the metrics flatter it. Use other rows.", key)
         # The file is on this machine's disk, so the work stays here, even in a Ray job.
         write = partial(_predict, where, ["launch.backend=local"])
@@ -63,10 +65,12 @@ def _predict(model: PathLike, overrides: list[str], data: DataLike, out: str) ->
 
 def _predict_baseline(job: Job, data: DataLike, out: str) -> None:
     manifest, graph = scan_data(data), job.graph
-    model, encoder = baseline_for(job, manifest, "DATA", serving=True)
+    model, encoder = fit_trees(
+        job, *scan_valid(job.data, scan(job.data.train, "data.train")), manifest, "DATA", serving=True
+    )
     schema = pa.schema([pa.field(each.column, pa.float32()) for each in graph.outputs])
     with parquet_file(locate(out), schema) as write:
         for chunk in encoder.reader(manifest).read(manifest.pieces()):
-            own, joint = model.predictions(model.inputs(chunk))
+            own, joint = with_products(graph, model(chunk))
             columns = [(joint if each.joint else own)[:, graph.index(each.task)] for each in graph.outputs]
             write(pa.record_batch(columns, schema=schema))

@@ -1,58 +1,71 @@
 """`fuse`."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from funnelrank.errors import UserError
-from funnelrank.features.encoding import measuring_encoder
 from funnelrank.features.forest import import_xgboost
 from funnelrank.job.load import load_job
+from funnelrank.job.metrics import require_groups
 from funnelrank.job.schema import Job
 from funnelrank.job.score import Score
 from funnelrank.job.section import Mistake
 from funnelrank.launch import Work, launch
+from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.runs.folder import RunFolder, Scoring
+from funnelrank.runs.lineage import read_lineage
 from funnelrank.serving.fitting import fit_fusion
 from funnelrank.serving.fusion_file import write_fusion
 from funnelrank.storage import locate
-from funnelrank.workflows.held_out import DataLike, PathLike, job_for_scoring, scan_data, weight_if_present
+from funnelrank.workflows.held_out import (
+    DataLike,
+    PathLike,
+    checked_encoder,
+    job_for_scoring,
+    require_unseen,
+    scan_data,
+)
 
 if TYPE_CHECKING:
     from funnelrank.workers.team import Team
 
-log = logging.getLogger(__name__)
 _MOST_ROWS = 500_000
 
 
-def fuse(run: PathLike, data: DataLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Fits the job's `score` to held-out rows, and stores it with the run. `predict` and `export` then give it.
 
-    Overrides may set `score.KEY=VALUE`. Returns the `weights` chosen, the search's `curve`, and in
-    `measured` the AUCs of the score and of each prediction, on rows that were not fitted on.
+    `data` is by default the run's own `data.valid`. Overrides may set `score.KEY=VALUE`. Returns the `weights` chosen,
+    the search's `curve`, and in `measured` the metrics of the score and of each prediction, on rows not fitted on.
     """
     folder = RunFolder(locate(run))
     job, score = _job_and_score(folder, list(overrides))
 
     def prepare() -> Work[dict[str, Any]]:
         folder.checkpoints.best()  # a run with none is refused before any worker starts
-        manifest = scan_data(data)
+        manifest = _validation_rows(folder, job) if data is None else scan_data(data)
         if score.kind == "model":
             import_xgboost("score.kind: model")
-        if folder.was_trained_on(manifest):
-            log.warning(
-                "DATA shares files with data.train, so the score is fitted to flattered predictions. Use other rows."
-            )
-        encoder = measuring_encoder(job, folder.encoding(), manifest, serving=True)
-        encoder = replace(
-            encoder, weight=weight_if_present(job.data.weight, manifest), group=None, side=score.side or ()
-        )
+        if not manifest.side:
+            require_unseen(manifest, read_lineage(folder).files, f"{folder.root} was trained on", "the predictions")
+        encoder = replace(checked_encoder(job, folder.encoding(), manifest, "DATA", True), side=score.side or ())
         encoder.check(manifest)
         return partial(_work, Scoring(job, folder, encoder, manifest), score)
 
     return launch(job.launch, prepare)
+
+
+def _validation_rows(run: RunFolder, job: Job) -> Manifest:
+    if not job.data.valid:
+        raise UserError(f"{run.root}: has no data.valid to fit the score to. Give DATA: rows that it did not train on.")
+    if not isinstance(job.data.valid, float):
+        return scan(job.data.valid, "data.valid")
+    train = scan(job.data.train, "data.train")
+    if [each.fingerprint for each in train.files] != [each["fingerprint"] for each in run.files("train")]:
+        raise UserError(f"{run.root}: data.train has changed, so the rows that were held out are unknown. Give DATA.")
+    return train.split(job.data.valid)[1]
 
 
 def _job_and_score(run: RunFolder, overrides: list[str]) -> tuple[Job, Score]:
@@ -60,18 +73,21 @@ def _job_and_score(run: RunFolder, overrides: list[str]) -> tuple[Job, Score]:
     job = job_for_scoring(run, [each for each in overrides if each not in of_score])
     job = load_job(job.resolved(), of_score)
     try:
+        for name in (job.score and job.score.metrics) or ():
+            require_groups("score.metrics", name, job.data)
         return job, (job.score or Score()).fitted_to(job.graph)
     except Mistake as mistake:
         raise UserError(f"{run.root}: {mistake.key} {mistake}") from None
 
 
 def _work(scoring: Scoring, score: Score, team: "Team") -> dict[str, Any]:
-    from funnelrank.inference import trained
+    from funnelrank.inference import measuring
 
-    rows, checkpoint = trained.predicted_rows(scoring, _MOST_ROWS, team)
+    rows, checkpoint = measuring.predicted_rows(scoring, _MOST_ROWS, team)
 
     def fit() -> dict[str, Any]:
-        fusion, result = fit_fusion(score, scoring.job.graph, rows, scoring.job.run.seed)
+        files = [each.fingerprint for each in scoring.data.files]
+        fusion, result = fit_fusion(score, scoring.job.graph, rows, scoring.job.run.seed, files)
         write_fusion(scoring.run, checkpoint, fusion, result)
         return result
 

@@ -3,17 +3,21 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Protocol
 
 from pydantic import TypeAdapter
 
-from funnelrank.errors import UserError
-from funnelrank.features.encoding import Encoder, Encoding, measuring_encoder
+from funnelrank.errors import UserError, listing
+from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.load import checked, load_job
+from funnelrank.job.metrics import DEFAULT_CUTOFF
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import Source, Sources
 from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.runs.folder import RunFolder
+from funnelrank.runs.plugins import require_allowed_plugins
 
 log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
@@ -34,7 +38,8 @@ def job_for_scoring(run: RunFolder, overrides: Iterable[str]) -> Job:
                 f'"{override}": a trained run takes only launch.KEY=VALUE, embeddings.placement and '
                 "embeddings.sharding. For several files, give their folder, or a glob in quotes."
             )
-    return load_job(run.job().resolved() | {"launch": {}}, [*overrides, "embeddings.exchange=float32"])
+    require_allowed_plugins(stored := run.job(), run.root)
+    return load_job(stored.resolved() | {"launch": {}}, [*overrides, "embeddings.exchange=float32"])
 
 
 def as_sources(data: DataLike) -> list[Source]:
@@ -45,16 +50,50 @@ def scan_data(data: DataLike, *, allow_empty: bool = False) -> Manifest:
     return scan(as_sources(data), "DATA", allow_empty=allow_empty)
 
 
+def require_unseen(data: Manifest, fingerprints: Iterable[str], use: str, flattered: str) -> None:
+    """By content, so that a copy of a file counts too. `use` is such as "RUN was trained on"."""
+    used = set(fingerprints)
+    if shared := [str(each.location) for each in data.files if sum(each.groups) and each.fingerprint in used]:
+        raise UserError(
+            f"DATA: {use} {listing(shared, most=2)}, or on a copy. Such rows flatter {flattered}. Give other rows, "
+            "such as a later day's."
+        )
+
+
+def checked_cutoffs(at: Iterable[int]) -> list[int]:
+    """The default K, and those."""
+    at = [at] if isinstance(at, int) else list(at)
+    for each in at:
+        if not (isinstance(each, Integral) and 0 < each < 10**9):
+            raise UserError(f"--at: is {each!r}, but must be a whole number from 1 up, such as 5 for ndcg@5.")
+    return sorted({DEFAULT_CUTOFF, *map(int, at)})
+
+
+class LoggedColumns(Protocol):
+    """A job's `data`, or a bundle's description."""
+
+    @property
+    def weight(self) -> str | None: ...
+    @property
+    def group(self) -> str | None: ...
+    @property
+    def request(self) -> str | None: ...
+
+
 def checked_encoder(job: Job, encoding: Encoding, data: Manifest, key: str, serving: bool = False) -> Encoder:
-    encoder = measuring_encoder(job, encoding, data, serving)
+    return with_logged_columns(Encoder(encoding, job.graph, serving=serving), job.data, data, key)
+
+
+def with_logged_columns(encoder: Encoder, named: LoggedColumns, data: Manifest, key: str) -> Encoder:
+    """The encoder, checked against the data, reading whichever of the weight, the group and the request that has."""
+    encoder = replace(
+        encoder,
+        weight=if_present(named.weight, data, key, "(data.weight), so each of its rows counts once"),
+        group=if_present(named.group, data, key, "(data.group), so it has no GAUC"),
+        request=if_present(named.request, data, key, "(data.request), so nothing is measured within requests"),
+    )
     encoder.check(data)
-    weight_if_present(job.data.weight, data, key)
-    if_present(job.data.group, data, key, "(data.group), so it has no GAUC")
     return encoder
-
-
-def weight_if_present(column: str | None, data: Manifest, key: str = "DATA") -> str | None:
-    return if_present(column, data, key, "(data.weight), so each of its rows counts once")
 
 
 def if_present(column: str | None, data: Manifest, key: str, otherwise: str) -> str | None:

@@ -22,9 +22,9 @@ CHAIN = CLICK | {
 }
 
 
-def run(folder, train, test, **sections):
+def run(folder, train, test, kind="xgboost", **sections):
     write(train, folder / "train/0.parquet")
-    return funnelrank.baseline(small_job(folder, **sections), data=write(test, folder / "test/0.parquet"))
+    return funnelrank.baseline(small_job(folder, **sections), data=write(test, folder / "test/0.parquet"), kind=kind)
 
 
 def changed(table, **columns):
@@ -40,7 +40,9 @@ def chances(table):
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
     test = funnel(3000, seed=1)
-    return test, run(tmp_path_factory.mktemp("chain"), funnel(4000), test, tasks=CHAIN, data={"group": "user"})
+    return test, run(
+        tmp_path_factory.mktemp("chain"), funnel(4000), test, "funnel", tasks=CHAIN, data={"group": "user"}
+    )
 
 
 def test_each_task_comes_close_to_the_true_probabilities(chain):
@@ -84,7 +86,7 @@ def test_the_funnel_learns_the_parent_only_from_rows_where_it_did_not_happen(cha
 def test_the_grid_starts_at_the_logs_own_ratios_and_tries_no_pair_twice(tmp_path):
     train = funnel(1000)
     write(funnel(200, seed=2), tmp_path / "valid/0.parquet")
-    grid = run(tmp_path, train, funnel(50, seed=1), data={"valid": str(tmp_path / "valid")})["funnel"]["grid"]
+    grid = run(tmp_path, train, funnel(50, seed=1), "funnel", data={"valid": str(tmp_path / "valid")})["funnel"]["grid"]
     clicks, buys = train["click"].to_numpy().sum(), train["buy"].to_numpy().sum()
     no_parent, parent_only = (1000 - clicks) / buys, (clicks - buys) / buys
     assert [tuple(point["ratios"].values()) for point in grid] == [
@@ -94,13 +96,13 @@ def test_the_grid_starts_at_the_logs_own_ratios_and_tries_no_pair_twice(tmp_path
 
 def test_the_measured_rows_have_no_say_even_when_they_are_data_valid(tmp_path):
     train, test = funnel(800), funnel(300, seed=1)
-    grid = run(tmp_path, train, test)["funnel"]["grid"]
-    assert run(tmp_path, train, funnel(300, seed=2))["funnel"]["grid"] == grid
+    grid = run(tmp_path, train, test, "funnel")["funnel"]["grid"]
+    assert run(tmp_path, train, funnel(300, seed=2), "funnel")["funnel"]["grid"] == grid
     shutil.copytree(tmp_path / "test", tmp_path / "valid")
     job = small_job(tmp_path, data={"valid": str(tmp_path / "valid")})
-    assert funnelrank.baseline(job)["funnel"]["grid"] == grid
-    assert funnelrank.baseline(job, data=tmp_path / "test")["funnel"]["grid"] == grid
-    assert run(tmp_path, train, test, data=job["data"])["funnel"]["grid"] != grid
+    assert funnelrank.baseline(job, kind="funnel")["funnel"]["grid"] == grid
+    assert funnelrank.baseline(job, data=tmp_path / "test", kind="funnel")["funnel"]["grid"] == grid
+    assert run(tmp_path, train, test, "funnel", data=job["data"])["funnel"]["grid"] != grid
 
 
 def test_weights_count_in_training_whatever_their_unit(tmp_path):
@@ -128,6 +130,7 @@ def signal_in(kind, rows, seed):
         "missing number": pa.array(np.zeros(rows), mask=click == 1),
         "vector": np.column_stack([random.random(rows), click]).tolist(),
         "list": np.column_stack([other, key]).tolist(),
+        "text": [f"a {word} one" for word in np.array(["poor", "fine"])[click]],
         "history": np.column_stack([(item + 1 - click) % 300, other]).tolist(),
     }[kind]
     return {"x": x, "item": item, "click": click}
@@ -142,6 +145,7 @@ def signal_in(kind, rows, seed):
         ("missing number", {"type": "number"}),
         ("vector", {"type": "vector"}),
         ("list", {"type": "category"}),
+        ("text", {"type": "text"}),
         ("history", {"type": "sequence", "table": "item", "query": "item"}),
     ],
 )
@@ -157,20 +161,22 @@ def test_an_id_that_is_new_on_every_row_does_not_hand_the_trees_its_label(tmp_pa
     result = run(tmp_path, train, test, features=features, tasks=CLICK)
     best = log_loss(test["click"], 0.25 + 0.5 * (test["user"].to_numpy() % 2))
     assert result["tasks"]["click"]["logloss"] == pytest.approx(best, abs=0.025)
-    assert "funnel" not in result
 
 
-def test_a_task_that_never_happens_is_predicted_as_zero_and_has_no_funnel(tmp_path, caplog):
-    test = funnel(200, seed=1)
-    result = run(tmp_path, changed(funnel(300), buy=np.zeros(300)), test)
-    assert (result["tasks"]["buy"]["auc"], result["tasks"]["buy"]["calibration"]) == (0.5, 0)
-    assert "funnel" not in result
-    assert 'task "buy" never happens' in caplog.text
+def test_the_funnel_is_fitted_only_when_it_is_asked_for(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "funnelrank")
+    assert "funnel" not in run(tmp_path, funnel(300), funnel(100, seed=1))
+    assert "pairs of ratios" not in caplog.text and "buy: " in caplog.text
+
+
+def test_a_task_that_never_happens_is_refused_as_in_training(tmp_path):
+    with pytest.raises(funnelrank.UserError, match='task "buy" has only the label 0'):
+        run(tmp_path, changed(funnel(300), buy=np.zeros(300)), funnel(200, seed=1))
 
 
 def test_three_training_rows_are_enough_to_run(tmp_path, caplog):
     train = changed(funnel(3), click=[1, 1, 0], buy=[1, 0, 0])
-    assert run(tmp_path, train, funnel(20, seed=1))["funnel"]["auc"] == 0.5
+    assert run(tmp_path, train, funnel(20, seed=1), "funnel")["funnel"]["auc"] == 0.5
     assert 'no held-out row counts for task "click"' in caplog.text
 
 
@@ -187,6 +193,15 @@ def test_measuring_on_the_training_rows_warns(tmp_path, caplog):
     assert "--data shares files with data.train" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["xgboost", "popularity"])
+def test_a_held_out_share_is_measured_on_and_not_learnt_from(tmp_path, caplog, kind):
+    write(changed(funnel(2000), item=np.arange(2000)), tmp_path / "train/0.parquet")
+    job = small_job(tmp_path, tasks=CLICK, features={"item": "id"}, data={"valid": 0.25})
+    result = funnelrank.baseline(job, kind=kind)
+    assert result["rows"] == pytest.approx(500, abs=50) and "flatter" not in caplog.text
+    assert result["tasks"]["click"]["auc"] == pytest.approx(0.5, abs=0.08)
+
+
 def test_with_nothing_to_measure_on_the_error_names_both_cures(tmp_path):
     with pytest.raises(funnelrank.UserError, match=r"--data DATA, or set data\.valid"):
         funnelrank.baseline(small_job(tmp_path))
@@ -198,7 +213,15 @@ def test_the_command_needs_no_torch_names_what_it_leaves_out_and_writes_nothing(
     (tmp_path / "job.yaml").write_text(json.dumps(small_job(tmp_path)))
     before = snapshot(tmp_path)
     program = "import sys\nfrom funnelrank.cli import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
-    arguments = ["baseline", "job.yaml", "features.trees={type: leaves, task: buy}", "--data", "test"]
+    arguments = [
+        "baseline",
+        "job.yaml",
+        "features.trees={type: leaves, task: buy}",
+        "--data",
+        "test",
+        "--kind",
+        "funnel",
+    ]
     text, as_json = (
         subprocess.run(
             [sys.executable, "-c", program, *arguments, *more], cwd=tmp_path, capture_output=True, text=True, check=True

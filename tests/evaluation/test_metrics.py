@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from funnelrank.evaluation.auc import ScoreCounts
-from funnelrank.evaluation.gauc import GroupSample
+from funnelrank.evaluation.groups import GroupSample
 from funnelrank.features.hashing import splitmix64
 
 
@@ -46,6 +46,17 @@ def test_auc_of_one_class_or_no_rows_is_undefined():
     assert counted(np.linspace(0, 1, 9), np.ones(9), np.ones(9)).auc() is None
 
 
+def test_auc_takes_scores_below_zero():
+    random = np.random.default_rng(0)
+    scores, labels = random.choice([-3e8, -1, -1e-20, -0.0, 0.0, 2], 200), random.integers(0, 2, 200)
+    assert counted(scores, labels, np.ones(200)).auc() == pytest.approx(roc_auc_score(labels, scores))
+
+
+def gauc(sample):
+    found = sample.lists()["gauc"]
+    return found.mean, len(found.keys)
+
+
 def grouped(rows, groups, **options):
     random = np.random.default_rng(0)
     keys, labels = splitmix64(random.integers(0, groups, rows).astype(np.uint64)), random.random(rows) < 0.3
@@ -61,18 +72,18 @@ def test_gauc_is_the_mean_of_the_groups_aucs_weighted_by_their_rows():
     sample, keys, scores, labels = grouped(600, 150)
     mixed = [keys == key for key in np.unique(keys) if len(set(labels[keys == key])) == 2]
     expected = np.average([roc_auc_score(labels[rows], scores[rows]) for rows in mixed], weights=np.sum(mixed, 1))
-    assert sample.gauc() == (pytest.approx(expected), len(mixed))
+    assert gauc(sample) == (pytest.approx(expected), len(mixed))
 
 
 def test_past_its_bound_gauc_comes_from_a_sample_of_whole_groups():
-    exact, groups = grouped(200_000, 10_000)[0].gauc()
+    exact, groups = gauc(grouped(200_000, 10_000)[0])
     sample = grouped(200_000, 10_000, most=40_000)[0]
-    assert len(pickle.dumps(sample)) < 17 * 40_000
-    assert sample.gauc() == (pytest.approx(exact, abs=0.01), pytest.approx(groups / 8, rel=0.1))
+    assert len(pickle.dumps(sample)) < 20 * 40_000
+    assert gauc(sample) == (pytest.approx(exact, abs=0.01), pytest.approx(groups / 8, rel=0.1))
 
 
 def test_gauc_warns_when_its_sample_cannot_hold_a_huge_group(caplog):
-    grouped(200_000, 10_000, most=40_000)[0].gauc()
+    grouped(200_000, 10_000, most=40_000)[0].lists()
     assert not caplog.text
-    grouped(200_000, 3, most=40_000)[0].gauc()
+    grouped(200_000, 3, most=40_000)[0].lists()
     assert "Use a finer group" in caplog.text

@@ -69,7 +69,7 @@ def test_a_rung_trains_and_predicts(rung, logs, monkeypatch):
 
 def test_the_xgboost_rung_runs_through_baseline(logs, monkeypatch):
     monkeypatch.chdir(logs)
-    result = funnelrank.baseline(EXAMPLES / "sales/1-xgboost.yaml")
+    result = funnelrank.baseline(EXAMPLES / "sales/1-xgboost.yaml", kind="funnel")
     assert result["rows"] == 300
     assert result["tasks"]["connect"]["auc"] > 0.55
     assert result["funnel"]["task"] == "handover"

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,9 @@ from funnelrank.job.graph import TaskGraph
 from funnelrank.job.score import Score
 from funnelrank.job.tasks import Task
 from funnelrank.serving.calibration import fit_calibration
-from funnelrank.serving.fitting import fit_fusion
+from funnelrank.serving.fitting import _set_aside, fit_fusion
 from funnelrank.serving.trees import boost, fit_trees
+from tests.evaluation import oracles
 from tests.logs import write
 from tests.serving.runs import predicted
 
@@ -110,9 +112,44 @@ def test_predict_gives_the_blend_of_calibrated_predictions_that_keep_their_order
     assert printed.count("chosen") == 1 and "rows that it was not fitted on" in printed
 
 
-def test_fusing_on_the_training_data_warns(run, trained, caplog):
-    funnelrank.fuse(run, trained["data"]["train"], ["score.kind=product", "score.powers={pred_click: 1}"])
-    assert "DATA shares files with data.train" in caplog.text
+def test_fusing_on_the_training_data_or_a_copy_of_it_is_refused(run, trained, held_out, tmp_path):
+    copy = shutil.copytree(trained["data"]["train"], tmp_path / "copy")
+    for data in (trained["data"]["train"], [held_out[1], copy]):
+        with pytest.raises(UserError, match=r"was trained on .*(train|copy)/part\.parquet"):
+            funnelrank.fuse(run, data)
+    assert not (run / "fusion.json").exists()
+
+
+def users_apart(**lists):
+    """Prediction a tells users apart and nothing else. Only b knows which of a user's rows is better."""
+    random = np.random.default_rng(0)
+    user = np.repeat(np.arange(600), 10)
+    level, fit = random.uniform(0, 0.8, 600)[user], random.uniform(0, 0.2, 6000)
+    label = (random.random(6000) < level + fit).astype(np.float32)
+    rows = {"predicted/a": level + random.uniform(0, 0.2, 6000), "predicted/b": fit, "own/b": label, "joint/b": label}
+    keys = {name: pa.array(np.arange(6000) // size, pa.uint64()) for name, size in lists.items()}
+    return pa.table(rows | keys | {"weight": np.ones(6000)})
+
+
+@pytest.mark.parametrize(
+    ("lists", "metric"),
+    [({}, "auc"), ({"group": 1}, "auc"), ({"group": 10}, "gauc"), ({"group": 10, "request": 5}, "ndcg@10")],
+)
+def test_the_score_is_fitted_within_requests_or_groups_where_there_are_any(lists, metric):
+    result = fit_fusion(Score().fitted_to(GRAPH), GRAPH, users_apart(**lists), seed=0)[1]
+    assert result["score"]["metrics"] == [f"b.{metric}"]
+    assert (result["weights"]["pred_a"] > 0.3) == (metric == "auc")
+    assert metric == "auc" or result["measured_rows"] % 10 == 0
+
+
+@pytest.mark.parametrize("metric", ["gauc", "ndcg@3", "mrr", "recall@2", "hit@1"])
+def test_any_ranking_metric_can_be_fitted_to(metric):
+    rows, score = users_apart(group=10)[:190], Score(metrics=[f"b.{metric}"]).fitted_to(GRAPH)
+    curve = fit_fusion(score, GRAPH, rows, seed=0)[1]["curve"]
+    fitting = rows.filter(~_set_aside(rows, 0))
+    columns = (fitting[name].to_numpy() for name in ("group", "own/b", "predicted/b", "weight"))
+    (only_b,) = (point for point in curve if point["weights"]["pred_b"] == 1)
+    assert only_b["mean"] == pytest.approx(oracles.expected(metric, *columns))
 
 
 def test_a_score_that_was_fitted_to_another_checkpoint_is_refused(bundle, run, held_out, tmp_path):
@@ -129,6 +166,8 @@ def test_a_score_that_was_fitted_to_another_checkpoint_is_refused(bundle, run, h
         (["score.predictions=[pred_click, pred_big]"], '"big", an auxiliary task'),
         (["score.metrics=big.auc"], '"big", an auxiliary task'),
         (["score.kind=model", "score.label={big: 1}"], '"big", an auxiliary task'),
+        (["score.metrics=click.ndcg@5"], "It needs data.request or data.group"),
+        (["score.metrics=click.ndcg@0"], 'Did you mean "click.ndcg@10"'),
         (["score.predictions=[pred_clik]"], 'Did you mean "pred_click"'),
         (["score.kind=model", "score.side=[cost]"], 'no column "cost", which score.side needs'),
         (["score.kind=model", "score.side=[click]"], "the label of task"),

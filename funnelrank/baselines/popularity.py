@@ -1,0 +1,62 @@
+"""The popularity baseline: each item's smoothed mean label, whoever the user is."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoder
+from funnelrank.parquet.manifest import Manifest
+
+_PRIOR_ROWS = 20.0
+_FEWEST_TO_MERGE = 2**20
+
+
+@dataclass(frozen=True)
+class Popularity:
+    column: str
+    items: np.ndarray
+    """Their hashes, sorted."""
+    means: np.ndarray  # [items + 1, tasks]: the last is for any other item
+
+    def __call__(self, batch: Batch) -> np.ndarray:
+        """Each task's own prediction, [rows, tasks]."""
+        keys, known = _items(batch, self.column)
+        at = np.searchsorted(self.items, keys)
+        found = known & (np.append(self.items, np.uint64(0))[at] == keys)
+        return np.asarray(self.means[np.where(found, at, -1)])
+
+
+def fit_popularity(encoder: Encoder, train: Manifest) -> Popularity:
+    """From all the training rows, in memory that grows with the items. The encoder's one key is the item.
+
+    An item's mean is taken as if it had 20 more rows at the overall mean, so a rare one stays near that.
+    """
+    (column,), tasks = encoder.keys, len(encoder.join([]).own.T)
+    totals = np.zeros((3, tasks))  # of the weights, the weighted labels and the rows
+    parts = [(np.zeros(0, np.uint64), np.zeros((0, 2, tasks)))]
+    for batch in encoder.reader(train).read(train.pieces()):
+        weights = batch.weight[:, None].astype(np.float64) * ~np.isnan(batch.own)
+        sums = np.stack([weights, weights * np.nan_to_num(batch.own), weights > 0], axis=1)
+        totals += sums.sum(axis=0)
+        keys, known = _items(batch, column)
+        parts.append((keys[known], sums[known, :2]))
+        if sum(len(keys) for keys, _ in parts[1:]) > max(len(parts[0][0]), _FEWEST_TO_MERGE):
+            parts = [_by_item(parts)]
+    items, sums = _by_item(parts)
+    weight, labelled, rows = np.where(totals[0] > 0, totals, [[1], [0], [1]])
+    overall, prior = labelled / weight, _PRIOR_ROWS * weight / rows
+    means = (sums[:, 1] + prior * overall) / (sums[:, 0] + prior)
+    return Popularity(column, items, np.vstack([means, overall]).astype(np.float32))
+
+
+def _items(batch: Batch, column: str) -> tuple[np.ndarray, np.ndarray]:
+    hashes = batch.extras[f"key/{column}"]
+    return hashes.fill_null(0).to_numpy(), np.array(hashes.is_valid(), bool)
+
+
+def _by_item(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    keys, sums = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(keys)
+    items, starts = np.unique(keys[order], return_index=True)
+    return items, np.add.reduceat(sums[order], starts)

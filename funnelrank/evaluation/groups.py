@@ -1,0 +1,59 @@
+"""The rows of whole groups or requests, in bounded memory."""
+
+import logging
+
+import numpy as np
+
+from funnelrank.evaluation.ranking import Lists
+
+log = logging.getLogger(__name__)
+_UNEVEN = 0.1
+MOST_ROWS = 2**20
+_ROW = np.dtype([("group", np.uint64), ("score", np.float32), ("label", np.float32), ("weight", np.float32)])
+
+
+class GroupSample:
+    """It holds up to `most` rows. Past that it keeps half of the groups, or a quarter, and so on.
+
+    They are chosen by their hash: the same groups in any order of rows, on any number of workers.
+    """
+
+    def __init__(self, most: int = MOST_ROWS) -> None:
+        self._most = most
+        self._halvings = 0
+        self._rows = [np.zeros(0, _ROW)]
+        self._held = self._seen = 0
+
+    def add(self, groups: np.ndarray, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        rows = np.empty(len(groups), _ROW)
+        rows["group"], rows["score"], rows["label"], rows["weight"] = groups, scores, labels, weights
+        self._seen += len(rows)
+        self._hold(rows)
+
+    def merge(self, other: "GroupSample") -> None:
+        self._seen += other._seen
+        self._halvings = max(self._halvings, other._halvings)
+        self._rows = [self._chosen(np.concatenate(self._rows))]
+        self._held = len(self._rows[0])
+        self._hold(np.concatenate(other._rows))
+
+    def lists(self) -> Lists:
+        rows = np.concatenate(self._rows)
+        if abs((len(rows) << self._halvings) - self._seen) > _UNEVEN * self._seen:
+            log.warning(
+                "GAUC and the ranking metrics come from a sample of groups, and a few groups are so large that it "
+                "misses them or is ruled by them. Use a finer group, and null for rows that have none, such as "
+                "logged-out users."
+            )
+        return Lists(rows["group"], rows["score"], rows["label"], rows["weight"])
+
+    def _chosen(self, rows: np.ndarray) -> np.ndarray:
+        return rows[rows["group"] < 2 ** (64 - self._halvings) - 1] if self._halvings else rows
+
+    def _hold(self, rows: np.ndarray) -> None:
+        self._rows.append(self._chosen(rows))
+        self._held += len(self._rows[-1])
+        while self._held > self._most:
+            self._halvings += 1
+            self._rows = [self._chosen(np.concatenate(self._rows))]
+            self._held = len(self._rows[0])
