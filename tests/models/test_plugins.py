@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import funnelrank
 from funnelrank.errors import UserError
+from funnelrank.runs import plugins
 from tests.logs import funnel, small_job, write
 from tests.models.cases import TASKS, Case
 
@@ -84,3 +87,37 @@ def test_a_module_may_have_a_parameter_that_it_never_uses(tmp_path):
     write(funnel(200), tmp_path / "train" / "a.parquet")
     job = small_job(tmp_path) | {"model": {"sharing": "embedding", "tower": "tests.models.plugins:Idle"}}
     assert funnelrank.train(job)["dropped_steps"] == 0
+
+
+@pytest.mark.parametrize("allowed_by", ["variable", "entry point"])
+def test_a_stored_jobs_plugin_is_imported_only_once_it_is_allowed(tmp_path, monkeypatch, allowed_by):
+    (tmp_path / "theirs.py").write_text("from tests.models.plugins import Squashed as Net")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(plugins, "_named_by_the_caller", set())
+    data, run = write(funnel(200), tmp_path / "train/part.parquet"), tmp_path / "run"
+    funnelrank.train(small_job(tmp_path, model={"experts": ["theirs:Net"]}))
+    plugins._named_by_the_caller.clear()  # as in another process
+    del sys.modules["theirs"]
+
+    monkeypatch.setenv("FUNNELRANK_PLUGINS", "theirs:Another")
+    for command in (
+        lambda: funnelrank.evaluate(run, data),
+        lambda: funnelrank.predict(run, data, out=tmp_path / "out"),
+        lambda: funnelrank.export(run, out=tmp_path / "out"),
+        lambda: funnelrank.fuse(run, data),
+        lambda: funnelrank.compare(run, run, data),
+    ):
+        with pytest.raises(UserError, match="set FUNNELRANK_PLUGINS=theirs:Net"):
+            command()
+    funnelrank.report(run, out=tmp_path / "report.html")
+    assert "theirs" not in sys.modules
+
+    if allowed_by == "variable":
+        monkeypatch.setenv("FUNNELRANK_PLUGINS", "theirs:Another, theirs:Net")
+    else:
+        (installed := tmp_path / "site" / "theirs-1.dist-info").mkdir(parents=True)
+        (installed / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+        (installed / "entry_points.txt").write_text("[funnelrank.plugins]\nnet = theirs:Net\n")
+        monkeypatch.syspath_prepend(installed.parent)
+    assert funnelrank.evaluate(run, data)["rows"] == 200
+    del sys.modules["theirs"]
