@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from funnelrank.errors import UserError
 from funnelrank.parquet.columns import require_short
 from funnelrank.parquet.footer import open_parquet
-from funnelrank.parquet.manifest import Manifest, keys_from_path, row_groups
+from funnelrank.parquet.manifest import Manifest, fingerprint, keys_from_path
 from funnelrank.parquet.selection import Selection
 
 _BYTES = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
@@ -39,9 +39,10 @@ class Layout:
 
 def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
     file, types = manifest.files[at], manifest.partition_types
-    with open_parquet(file.location.path, filesystem=file.location.filesystem) as parquet:
+    with file.location.filesystem.open_input_file(file.location.path) as source:
+        parquet, size = open_parquet(source), source.size()
         footer, schema = parquet.metadata, parquet.schema_arrow
-    if row_groups(footer) != file.groups:
+    if fingerprint(footer, size) != file.fingerprint:
         raise UserError(f"{file.location}: changed while it was being read. Use data that is complete.")
     keys = keys_from_path(file, schema)
     found = selection.find(pa.schema([*schema, *(pa.field(key, types[key]) for key in keys)]))

@@ -11,6 +11,7 @@ import pyarrow as pa
 from funnelrank.parquet.footer import open_parquet
 from funnelrank.parquet.layout import Layout, read_layout
 from funnelrank.parquet.manifest import Manifest, Piece, blaming, parquet_errors
+from funnelrank.parquet.retries import resuming, retrying
 from funnelrank.parquet.selection import Selection
 from funnelrank.storage import Location
 
@@ -32,7 +33,9 @@ class Reader(Generic[T]):
         self._select = columns if isinstance(columns, Selection) else Selection(dict.fromkeys(columns, "the job"))
         # A file of many row groups has a large footer, and is opened once for each of them.
         # The selection is copied since it remembers one schema, and a chunk has a narrower one than its file.
-        self._layout = lru_cache(maxsize=8)(partial(read_layout, manifest, copy(self._select)))
+        self._stamps: dict[int, object] = {}
+        self._read_layout = partial(_stamped_layout, manifest, copy(self._select), self._stamps)
+        self._layout = lru_cache(maxsize=8)(self._read_layout)
 
     def read(self, pieces: Sequence[Piece]) -> Iterator[T]:
         return (transformed() for transformed in self.decode(pieces))
@@ -61,7 +64,7 @@ class Reader(Generic[T]):
                 layout, cells = self._layout(piece.file), self.values_in_a_row(piece)
                 rows = _CHUNK_ROWS if layout.has_text else min(max(_CHUNK_ROWS, rows_held), _MOST_CHUNK_ROWS)
                 stored = self.manifest.as_stored(piece)
-                chunks = self._chunks(location, stored, layout, max(min(rows, _CHUNK_CELLS // cells), 1))
+                chunks = resuming(partial(self._unchanged, stored, layout, max(min(rows, _CHUNK_CELLS // cells), 1)))
                 for chunk in self.manifest.own_rows(stored, chunks):
                     yield partial(self._transformed, location, layout, thin(chunk) if thin else chunk)
 
@@ -70,6 +73,24 @@ class Reader(Generic[T]):
             chunk = chunk.append_column(key, pa.repeat(value, len(chunk)))
         with blaming(location):
             return self._transform(self._select(chunk))
+
+    def _unchanged(self, piece: Piece, layout: Layout, most_rows: int, skipped: int) -> Iterator[pa.RecordBatch]:
+        """Gives a chunk only if the file was the manifest's both before and after it was read."""
+        location = self.manifest.files[piece.file].location
+
+        def confirm() -> None:
+            if location.stamp() != self._stamps[piece.file]:
+                self._read_layout(piece.file)  # which compares the fingerprint
+
+        try:
+            rest = piece._replace(start=piece.start + skipped)
+            for at, chunk in enumerate(self._chunks(location, rest, layout, most_rows)):
+                if not (at and location.is_remote):  # from S3, the whole row group came with the first chunk
+                    confirm()
+                yield chunk
+        except (OSError, pa.ArrowException):
+            confirm()
+            raise
 
     def _chunks(self, location: Location, piece: Piece, layout: Layout, most_rows: int) -> Iterator[pa.RecordBatch]:
         with location.filesystem.open_input_file(location.path) as source:
@@ -96,3 +117,11 @@ class Reader(Generic[T]):
                 raise OSError("it holds fewer rows than its footer says")
         del parquet  # with its pages and dictionaries, which a lane would otherwise hold while it uses the last chunk
         yield chunk[first : len(chunk) - (offset - piece.stop)]
+
+
+def _stamped_layout(manifest: Manifest, selection: Selection, stamps: dict[int, object], at: int) -> Layout:
+    """Notes the stamp that the file had when its fingerprint was last found right."""
+    stamp = manifest.files[at].location.stamp()
+    layout = retrying(partial(read_layout, manifest, selection, at))
+    stamps[at] = stamp
+    return layout

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from funnelrank.parquet.retries import retrying
 from funnelrank.storage import Location
 
 ROWS_IN_A_GROUP = 2**16
@@ -52,7 +54,7 @@ def footer_of(file: Location) -> pq.FileMetaData | None:
     """None if the file is not Parquet."""
     with file.reporting("be read"), file.filesystem.open_input_file(file.path) as source:
         try:
-            return pq.read_metadata(source)
+            return retrying(partial(pq.read_metadata, source))
         except pa.ArrowInvalid:
             return None
 
@@ -65,5 +67,7 @@ def _mark(command: str, schema: pa.Schema) -> bytes:
 def read_files(parts: Sequence[Location], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     """The rows of files that were written here, in order."""
     for part in parts:
-        with part.reporting("be read"), pq.ParquetFile(part.path, filesystem=part.filesystem, pre_buffer=False) as file:
-            yield from (rows.cast(schema) for rows in file.iter_batches())
+        opening = partial(pq.ParquetFile, part.path, filesystem=part.filesystem, pre_buffer=False)
+        with part.reporting("be read"), retrying(opening) as file:
+            for group in range(file.num_row_groups):
+                yield from retrying(partial(file.read_row_group, group)).cast(schema).to_batches()

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +26,11 @@ class Disk:
         found = os.stat(path)
         return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
-    def write(self, path: str, content: bytes | memoryview) -> None:
+    def write(self, path: str, content: bytes | memoryview, guard: Callable[[], object] | None = None) -> None:
         with self.draft(path) as draft:
             draft.write_bytes(content)
+            if guard:
+                guard()
             self.publish(draft, path)
 
     def swap(self, path: str, old: bytes | None, new: bytes) -> bool:

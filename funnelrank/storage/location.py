@@ -94,8 +94,8 @@ class Location:
     def write_bytes(self, content: bytes | memoryview) -> None:
         """The file appears whole, or not at all."""
         self.parent.make_folder()
-        with self._changing("be written"):
-            self.store.write(self.path, content)
+        with self.reporting("be written"):
+            self.store.write(self.path, content, self.guard)
 
     def write_text(self, text: str) -> None:
         self.write_bytes(text.encode())

@@ -3,8 +3,8 @@ queues whatever is written in memory, and cannot write more than 97 GiB to one o
 
 import errno
 import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -36,23 +36,25 @@ class S3:
         return self._get(path, **part)[0]
 
     def stamp(self, path: str) -> object:
-        with self.filesystem.open_input_file(path) as file:
+        with self.filesystem.open_input_file(path) as file:  # not boto3, which would slow each decoding thread
             return file.metadata().get("ETag")
 
-    def write(self, path: str, content: bytes | memoryview) -> None:
-        with self._asking() as client:
-            client.put_object(**_object(path), Body=pa.BufferReader(content))
+    def write(self, path: str, content: bytes | memoryview, guard: Callable[[], object] | None) -> None:
+        """With a guard, it replaces only what was there before the guard was called, however late it arrives."""
+        for _ in range(_ATTEMPTS):
+            condition = {}
+            if guard:
+                condition = _condition(self._tag(path))
+                guard()
+            if self._put(path, content, **condition):
+                return
+        raise OSError(errno.EBUSY, "something else keeps writing it")
 
     def swap(self, path: str, old: bytes | None, new: bytes) -> bool:
         found, tag = self._current(path)
         if found == old:
-            with self._asking() as client:
-                try:
-                    client.put_object(**_object(path), Body=new, **({"IfMatch": tag} if tag else {"IfNoneMatch": "*"}))
-                    return True
-                except client.exceptions.ClientError as error:
-                    if error.response["Error"]["Code"] not in _ANOTHER_WROTE:
-                        raise
+            if self._put(path, new, **_condition(tag)):
+                return True
             found, _ = self._current(path)
         return found == new  # when its answer is lost, a write is sent again, and fails on its own first attempt
 
@@ -63,6 +65,22 @@ class S3:
         """In parallel parts, which are read as they are sent, and are as large as it takes to need under 10,000."""
         with self._asking() as client:
             client.upload_file(str(draft), **_object(path))
+
+    def _put(self, path: str, content: bytes | memoryview, **condition: str) -> bool:
+        """False if the condition did not hold."""
+        with self._asking() as client:
+            try:
+                client.put_object(**_object(path), Body=pa.BufferReader(content), **condition)
+            except client.exceptions.ClientError as error:
+                if condition and error.response["Error"].get("Code") in _ANOTHER_WROTE:
+                    return False
+                raise
+        return True
+
+    def _tag(self, path: str) -> str | None:
+        with suppress(FileNotFoundError), self._asking() as client:
+            return str(client.head_object(**_object(path))["ETag"])
+        return None
 
     def _current(self, path: str) -> tuple[bytes | None, str | None]:
         try:
@@ -92,13 +110,17 @@ class S3:
         try:
             yield _client(self)
         except (Boto3Error, BotoCoreError, ClientError) as error:
-            is_absent = isinstance(error, ClientError) and error.response["Error"].get("Code") == "NoSuchKey"
+            is_absent = isinstance(error, ClientError) and error.response["Error"].get("Code") in ("NoSuchKey", "404")
             raise OSError(errno.ENOENT if is_absent else errno.EIO, str(error).rstrip(".")) from error
 
 
 def _object(path: str) -> dict[str, str]:
     bucket, _, key = path.partition("/")
     return {"Bucket": bucket, "Key": key}
+
+
+def _condition(tag: str | None) -> dict[str, str]:
+    return {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
 
 
 @cache

@@ -89,3 +89,17 @@ def test_a_job_that_lost_its_lease_changes_nothing_on_any_worker(on_s3, quick_be
                 change()
         time.sleep(0.2)
     assert (on_s3 / "file").read_text() == "theirs" and LEASE.read(on_s3 / LOCK) == {"holder": "another"}
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_write_that_was_on_its_way_when_the_lease_was_lost_replaces_nothing(on_s3, through_proxy, exists):
+    def take_over(request):
+        if request.command == "PUT" and request.path.endswith("/file"):
+            LEASE.write(on_s3 / LOCK, {"holder": "another"})
+            (on_s3 / "file").write_text("theirs")
+
+    if exists:
+        (on_s3 / "file").write_text("old")
+    with locked(through_proxy(on_s3, take_over), "lost") as ours, pytest.raises(UserError, match="lost"):
+        (ours / "file").write_text("ours")
+    assert (on_s3 / "file").read_text() == "theirs"
