@@ -2,7 +2,8 @@
 
 The buffer's first part is the dense model's. Its size follows from the `Shape` alone:
 
-    each task's weight of rows; the batch's `numbers`; each list's lengths; each history's gaps; hints
+    each task's weight of rows; the batch's `numbers`; each list's lengths; each history's gaps;
+    for a listwise loss, the first row of each row's request; hints
 
 The rest is the tables'. Each collection has its ids, their lengths, and for one of items, each id's slot.
 """
@@ -22,6 +23,7 @@ from funnelrank.features.batch import Bags, Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import MISSING
 from funnelrank.models.inputs import Labelling
+from funnelrank.stream.requests import first_rows
 
 Shape = tuple[int, ...]
 """What a batch is padded to: its rows, and then the length of each of `Packer.histories`."""
@@ -50,11 +52,13 @@ class Unpacked(NamedTuple):
     labels: Labelling
     lengths: dict[str, Tensor]  # [batch, 1] for each list
     gaps: dict[str, Tensor]  # [batch, length]
+    requests: Tensor  # [batch], or empty
     hints: Tensor
 
 
 class Packer:
-    def __init__(self, encoding: Encoding, collections: Collections, is_pinned: bool) -> None:
+    def __init__(self, encoding: Encoding, collections: Collections, is_pinned: bool, has_requests: bool) -> None:
+        self._has_requests = has_requests
         self._singles, self._features, self._is_pinned = encoding.singles, collections.features, is_pinned
         self._lists = [each.name for each in encoding.looked_up if each.name not in encoding.singles]
         self._values = sum(encoding.valued.values())
@@ -76,6 +80,7 @@ class Packer:
         gaps = [_padded_gaps(batch.lists[name], *size) for name, size in self._gap_sizes(shape).items()]
         lengths = [batch.lists[name].lengths[None] for name in self._lists]
         parts = [[np.zeros(batch.tasks, np.int32), batch.numbers.view(np.int32), *lengths, *gaps]]
+        parts[0] += [first_rows(batch)[None]] if self._has_requests else []
         parts[0] += [hints(batch, rows)] if hints else []
         counts: dict[str, int] = {}
         for collection, names in self._features.items():
@@ -132,7 +137,8 @@ class Packer:
         """Views of the dense model's part."""
         rows, timed = shape[0], self._gap_sizes(shape)
         sizes = [tasks + (self._values + 3 * tasks + 1) * rows, len(self._lists) * rows, *map(prod, timed.values())]
-        floats, lengths, *gaps, hints = words.split([*sizes, len(words) - sum(sizes)])
+        sizes.append(rows * self._has_requests)
+        floats, lengths, *gaps, requests, hints = words.split([*sizes, len(words) - sum(sizes)])
         floats = floats.view(torch.float32)
         values, own, joint, _, weight = floats[tasks:].view(-1, rows).split([self._values, tasks, tasks, tasks, 1])
         return Unpacked(
@@ -141,6 +147,7 @@ class Packer:
             Labelling(own, joint, weight[0]),
             dict(zip(self._lists, lengths.view(-1, rows, 1), strict=True)),
             {name: each.view(size) for (name, size), each in zip(timed.items(), gaps, strict=True)},
+            requests,
             hints,
         )
 

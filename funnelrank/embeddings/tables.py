@@ -15,6 +15,7 @@ from funnelrank.embeddings.shards import Shard, fill
 from funnelrank.embeddings.whole import WholeTables
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
+from funnelrank.stream.requests import listwise_column
 from funnelrank.workers.team import Team
 
 
@@ -38,7 +39,8 @@ class Tables:
         self.encoding, self._seed, self._rate = encoding, job.run.seed, job.embeddings.lr
         self._team, self._device, is_on_gpu = team, device, team.device.type == "cuda"
         collections = Collections(job, encoding, by_item)
-        self._collections, self.packer = list(collections.features), Packer(encoding, collections, is_pinned=is_on_gpu)
+        self._collections = list(collections.features)
+        self.packer = Packer(encoding, collections, is_pinned=is_on_gpu, has_requests=bool(listwise_column(job)))
         group = team.group if device.type == "cuda" else team.host_group
         self._held = (
             WholeTables(job, encoding, collections, device)

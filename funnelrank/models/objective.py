@@ -22,8 +22,11 @@ class Objective:
         labels = np.where(self._on_every_row, batch.joint.T, batch.own.T)
         return np.asarray((batch.weight * ~np.isnan(labels)).sum(axis=1, dtype=np.float64))
 
-    def losses(self, outputs: Outputs, labels: Labelling, totals: Tensor) -> Tensor:
-        """[tasks]: this batch's part of each loss. `totals` is `weights`, summed over the workers; 0 gives a sum."""
+    def losses(self, outputs: Outputs, labels: Labelling, totals: Tensor, requests: Tensor | None = None) -> Tensor:
+        """[tasks]: this batch's part of each loss. `totals` is `weights`, summed over the workers; 0 gives a sum.
+
+        `requests` has the first row of each row's request. Without it, the listwise terms are left out.
+        """
         targets = torch.stack(
             [(labels.joint if each else labels.own)[at] for at, each in enumerate(self._on_every_row)]
         )
@@ -33,7 +36,29 @@ class Objective:
             self._by_row(name, logits, target, own, outputs.imputed.get(name))
             for name, target, own in zip(logits, targets.nan_to_num(), labels.own, strict=True)
         ]
+        for at, (name, task) in enumerate(self._graph.tasks.items()):
+            if task.listwise and requests is not None:
+                surprise = -_log_softmax(self._log_prediction(name, logits), shares[at], requests.long())
+                by_row[at] = by_row[at] + task.listwise * targets[at].nan_to_num() / self._units.get(name, 1) * surprise
         return (torch.stack(by_row) * shares).sum(1)
+
+    def _log_prediction(self, name: str, logits: dict[str, Tensor]) -> Tensor:
+        """Of what the task's label is held against.
+
+        A softmax over these, not over the logits, is least where predictions are in proportion to the labels' means.
+        So it does not pull against the pointwise loss (Bai et al., CIKM 2023). That paper divides by the request's sum
+        of labels, which would favour a row that is clicked alone, and move the optimum.
+        """
+        task = self._graph.tasks[name]
+        if task.learns_from_product:
+            return logsigmoid(self._chain(name, logits)).sum(0)
+        return logits[name] if task.kind == "amount" else logsigmoid(logits[name])
+
+    def _chain(self, name: str, logits: dict[str, Tensor]) -> Tensor:  # [links, batch]
+        ancestors = torch.stack([logits[link] for link in self._graph.chains[name][:-1]])
+        return torch.cat(
+            [ancestors.detach() if self._graph.tasks[name].stop_gradient else ancestors, logits[name][None]]
+        )
 
     def _by_row(
         self, name: str, logits: dict[str, Tensor], label: Tensor, own: Tensor, imputed: Tensor | None
@@ -47,13 +72,10 @@ class Objective:
             return (logit.sigmoid() - label) ** 2
         if not task.learns_from_product:
             return _log_loss(logit, label)
-        ancestors = torch.stack([logits[link] for link in self._graph.chains[name][:-1]])
-        loss = _product_log_loss(
-            torch.cat([ancestors.detach() if task.stop_gradient else ancestors, logit[None]]), label
-        )
+        loss = _product_log_loss(chain := self._chain(name, logits), label)
         if not task.counterfactual:
             return loss
-        propensity = ancestors.detach().sigmoid().prod(0).clamp(min=task.counterfactual.min_propensity)
+        propensity = chain[:-1].detach().sigmoid().prod(0).clamp(min=task.counterfactual.min_propensity)
         return loss + task.counterfactual.weight * _counterfactual(
             _log_loss(logit, label), ~own.isnan() / propensity, imputed
         )
@@ -61,6 +83,16 @@ class Objective:
 
 def _log_loss(logit: Tensor, label: Tensor) -> Tensor:
     return torch.nn.functional.binary_cross_entropy_with_logits(logit, label, reduction="none")
+
+
+def _log_softmax(scores: Tensor, weights: Tensor, requests: Tensor) -> Tensor:
+    """The log of each row's share of its request's sum of weight * exp(score). A row that weighs nothing gets 0."""
+    counts = weights > 0
+    scores = (scores + weights.log()).where(counts, torch.finfo(scores.dtype).min)
+    highest = scores.detach().scatter_reduce(0, requests, scores.detach(), "amax")
+    scores = (scores - highest.gather(0, requests)).where(counts, 0)
+    sums = torch.zeros_like(scores).scatter_add(0, requests, scores.exp() * counts)
+    return scores - sums.gather(0, requests).where(counts, 1).log()
 
 
 def _product_log_loss(chain: Tensor, label: Tensor) -> Tensor:

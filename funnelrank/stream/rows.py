@@ -1,7 +1,9 @@
 """One worker's rows, step by step."""
 
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, tee
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -11,10 +13,14 @@ from funnelrank.features.batch import Batch
 from funnelrank.parquet.manifest import Piece, cut
 from funnelrank.parquet.reader import Reader
 from funnelrank.seeds import derive_seed
+from funnelrank.stream.disk import mixed
 from funnelrank.stream.pool import Pool
+from funnelrank.stream.requests import Requests, first_rows, is_negative
 from funnelrank.stream.schedule import Lane, Order, Schedule, Segment, share
+from funnelrank.stream.windows import Window, shuffled
 
-Chunk = TypeVar("Chunk", pa.RecordBatch, Batch)
+Chunk = TypeVar("Chunk", pa.RecordBatch, pa.Array, Batch, Window)
+Read = Callable[[Iterable[Piece]], Iterator[Batch]]
 _DROPPED = -1.0
 _FEWEST_ROWS_FOR_A_THREAD = 2**15
 Thinning = tuple[int, float]
@@ -57,67 +63,99 @@ def training_rows(
     """
     order, span = schedule.order, schedule.order.span
     slots = share(span, worker, workers)
+    requests = Requests(reader.manifest, order.request) if order.request else None
     for segment, wanted in schedule.segments(steps.start, steps.stop):
         lanes = schedule.lanes(segment, slots)
         at_once = min(-(-pool.threads // max(len(lanes), 1)), order.window // _FEWEST_ROWS_FOR_A_THREAD)
 
-        def read(pieces: list[Piece], at_once: int = at_once) -> Iterator[Batch]:
-            return pool.spread(reader.decode(pieces, order.window // max(at_once, 1)), at_once)
+        def read(pieces: Iterable[Piece], at_once: int = at_once) -> Iterator[Batch]:
+            calls = (call for piece in pieces for call in reader.decode([piece], order.window // max(at_once, 1)))
+            return pool.spread(calls, at_once)
 
         streams = [
-            Rows(pool.ahead(_windows(read, order, segment, lane, wanted.start * len(lane.slots), thinning)))
+            Rows(pool.ahead(_LaneReader(read, requests, order, segment, lane, thinning).windows(wanted.start)))
             for lane in lanes
         ]
-        whole = [_parts(lane.slots, slots, span) for lane in lanes]
+        whole = [_parts(order, lane.slots, slots, span) for lane in lanes]
         for step in wanted:
             left = segment.rows - step * span
-            parts = whole if left >= span else [_parts(lane.slots, slots, left) for lane in lanes]
+            parts = whole if left >= span else [_parts(order, lane.slots, slots, left) for lane in lanes]
             runs = []
-            for rows, (before, mine, after) in zip(streams, parts, strict=True):
-                rows.take(before)
-                runs += rows.take(mine)
-                rows.take(after)
+            for windows, (before, mine, after) in zip(streams, parts, strict=True):
+                windows.take(before)
+                runs += [each.rows for each in windows.take(mine) if each.rows]
+                windows.take(after)
             yield runs
 
 
-def _parts(lane: range, worker: range, filled: int) -> tuple[int, int, int]:
-    """How many of a lane's slots, among a batch's first `filled`, are before a worker's, its own, and after them."""
-    stop = max(min(lane.stop, filled), lane.start)
-    first, last = (min(max(edge, lane.start), stop) for edge in (worker.start, worker.stop))
-    return first - lane.start, last - first, stop - last
+def _parts(order: Order, lane: range, worker: range, left: int) -> tuple[int, int, int]:
+    """How many of a lane's filled slots are before a worker's, its own, and after them."""
+    edges = (lane.start, max(worker.start, lane.start), min(worker.stop, lane.stop), lane.stop)
+    start, first, last, stop = (order.filled(edge, left) for edge in edges)
+    return first - start, last - first, stop - last
 
 
-def _windows(
-    read: Callable[[list[Piece]], Iterator[Batch]],
-    order: Order,
-    segment: Segment,
-    lane: Lane,
-    start: int,
-    thinning: Thinning | None,
-) -> Iterator[Batch]:
-    """A lane's rows from `start` on, shuffled a window at a time."""
-    total = sum(piece.rows for piece in lane.pieces)
-    # Each lane's first window has another length, so that the lanes do not all run dry at one step.
-    first = max(order.window * (lane.number + 1) // order.lanes, 1) if total > order.window else total
-    edges = range(first, total, order.window)
-    rows = None
-    for number, (low, high) in enumerate(zip(chain([0], edges), chain(edges, [total]), strict=True)):
-        if high <= start:
-            continue
-        rows = rows or Rows(read(cut(lane.pieces, low, total)))
-        random = np.random.default_rng(
-            derive_seed(order.seed, "window", segment.epoch, segment.number, lane.number, number)
-        )
-        size, done = high - low, max(start - low, 0)
-        window = Batch.join(
-            rows.take(size), np.arange(size) if order.kind == "as_written" else random.permutation(size)
-        )
-        if thinning:  # a kept negative stands in for the dropped ones by its weight, so every task learns its true rate
-            task, rate = thinning
-            negative = window.joint[:, task] == 0
-            window.weight[negative] /= np.float32(rate)
-            window.weight[negative & (random.random(size) >= rate)] = _DROPPED
-        yield window.slice(done, size - done)
+@dataclass(frozen=True)
+class _LaneReader:
+    read: Read
+    requests: Requests | None
+    order: Order
+    segment: Segment
+    lane: Lane
+    thinning: Thinning | None
+
+    def windows(self, step: int) -> Iterator[Window]:
+        """The lane's shuffled rows, from a step of the segment on."""
+        start, total = step * len(self.lane.slots), sum(piece.rows for piece in self.lane.pieces)
+        count = -(-total // self.order.window)
+        if self.order.on_disk and count > 1:
+            return mixed(self._windows(0, total), count, start, partial(self._random, "mixed window"))
+        return self._windows(start, total)
+
+    def _windows(self, start: int, total: int) -> Iterator[Window]:
+        order = self.order
+        # Each lane's first window has another length, so that the lanes do not all run dry at one step.
+        first = max(order.window * (self.lane.number + 1) // order.lanes, 1) if total > order.window else total
+        edges = range(first, total, order.window)
+        take = None
+        for number, (low, high) in enumerate(zip(chain([0], edges), chain(edges, [total]), strict=True)):
+            if high <= start:
+                continue
+            take = take or self._opened(low, total)
+            random, size, done = self._random("window", number), high - low, max(start - low, 0)
+            window = shuffled(take(size), size, None if order.kind == "as_written" else random)
+            if self.thinning and window.rows:
+                _thin(window.rows, self.thinning, random)
+            yield window.slice(done, size - done)
+
+    def _opened(self, start: int, stop: int) -> Callable[[int], list[Batch]]:
+        """A call that gives the next so many rows; or the requests that begin in them, each with a number."""
+        pieces, requests = cut(self.lane.pieces, start, stop), self.requests
+        if not requests:
+            return Rows(self.read(pieces)).take
+        for_rows, for_lengths = tee(requests.begun_in(piece, self.segment.pieces) for piece in pieces)
+        rows = Rows(self.read(piece for whole, _ in for_rows for piece in whole))
+        lengths, numbered = Rows(each for _, each in for_lengths), self.lane.number * self.segment.rows + start
+
+        def take(count: int) -> list[Batch]:
+            nonlocal numbered
+            numbers = np.arange(numbered, numbered := numbered + count).repeat(pa.concat_arrays(lengths.take(count)))
+            batch = Batch.join(rows.take(len(numbers))) if len(numbers) else None
+            return [replace(batch, extras={**batch.extras, "request": pa.array(numbers)})] if batch else []
+
+        return take
+
+    def _random(self, purpose: str, window: int) -> np.random.Generator:
+        place = (self.segment.epoch, self.segment.number, self.lane.number, window)
+        return np.random.default_rng(derive_seed(self.order.seed, purpose, *place))
+
+
+def _thin(batch: Batch, thinning: Thinning, random: np.random.Generator) -> None:
+    """A kept negative stands in for the dropped ones by its weight, so every task learns its true rate."""
+    task, rate = thinning
+    negative = is_negative(batch, task)
+    batch.weight[negative] /= np.float32(rate)
+    batch.weight[negative & (random.random(len(batch))[first_rows(batch)] >= rate)] = _DROPPED
 
 
 def sampled(batch: Batch) -> Batch:

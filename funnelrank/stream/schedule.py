@@ -2,9 +2,10 @@
 
 An epoch is one segment, or one for each partition. A segment's row groups are permuted, laid end
 to end and cut into lanes. A batch has `span` slots, and each lane fills a fixed run of them, step
-after step; the segment's last batch fills only its first slots.
+after step; the segment's last batch fills only some of them.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +19,10 @@ from funnelrank.job.schema import Job
 from funnelrank.job.sources import MAX_LANES
 from funnelrank.parquet.manifest import Manifest, Piece, cut
 from funnelrank.seeds import derive_seed
+from funnelrank.stream.requests import Requests, listwise_column, negative_share
+from funnelrank.stream.sorting import row_cells, sorted_by
 
+log = logging.getLogger(__name__)
 # A cut inside a row group costs decoding half of it twice, on average.
 _GROUPS_IN_A_LANE = 4
 # An open lane costs a reader's buffers, so only a job that may have many workers gets many.
@@ -40,6 +44,16 @@ class Order(Stored):
     lanes: int
     window: int
     """The rows of one lane that are shuffled together."""
+    on_disk: bool = False
+    """Each lane's windows are then mixed with one another."""
+    request: str | None = None
+    """The column whose runs of one value stay whole."""
+    even_last_batch: bool = False
+    """A short batch takes its rows from all the lanes, and not from the first ones, which may be unlike the rest."""
+
+    def filled(self, slot: int, rows: int) -> int:
+        """How many of the slots before this one are filled, when a segment has `rows` left."""
+        return min(slot, slot * rows // self.span if self.even_last_batch else rows)
 
 
 @dataclass(frozen=True)
@@ -91,7 +105,7 @@ class Schedule:
         whole_steps, last_batch = divmod(segment.rows, order.span)
 
         def rows_before(slot: int) -> int:
-            return whole_steps * slot + min(slot, last_batch)
+            return whole_steps * slot + order.filled(slot, last_batch)
 
         runs = (share(order.span, number, order.lanes) for number in range(order.lanes))
         return [
@@ -106,14 +120,36 @@ def choose_order(job: Job, manifest: Manifest, encoding: Encoding) -> Order:
     if data.order == "by_partition" and not manifest.partition_types:
         raise UserError("data.order: by_partition needs Hive partitions, folders such as dt=2026-05-01.")
     lanes = 1 if data.order == "as_written" else data.lanes or default_lanes(manifest, data.order, span)
-    if sampling := data.negative_sampling:
-        span = round(span / (1 - encoding.negative_shares[sampling.task] * (1 - sampling.rate)))
-    cells = (
-        len(encoding.looked_up) + sum(encoding.valued.values()) + sum(each.max_length for each in encoding.histories)
-    )
+    if request := listwise_column(job):
+        Requests(manifest, request).require_adjacent()
+    if job.thinning:
+        task, rate = job.thinning
+        negatives = negative_share(job, manifest, task) if request else encoding.negative_shares[job.graph.names[task]]
+        span = round(span / (1 - negatives * (1 - rate)))
     rows = max(_SHUFFLE_ROWS, _SHUFFLE_BATCHES * job.train.batch_size)
-    shuffled = data.shuffle_rows or min(rows, _SHUFFLE_CELLS * rows // _SHUFFLE_ROWS // cells)
-    return Order(kind=data.order, seed=job.run.seed, span=span, lanes=lanes, window=max(shuffled // lanes, 1))
+    shuffled = data.shuffle_rows or min(rows, _SHUFFLE_CELLS * rows // _SHUFFLE_ROWS // row_cells(encoding))
+    window = max(shuffled // lanes, 1)
+    return Order(
+        kind=data.order,
+        seed=job.run.seed,
+        span=span,
+        lanes=lanes,
+        window=window,
+        on_disk=_needs_disk(job, manifest, encoding, lanes, window),
+        request=request,
+        even_last_batch=True,
+    )
+
+
+def _needs_disk(job: Job, manifest: Manifest, encoding: Encoding, lanes: int, window: int) -> bool:
+    rows, largest = max((sum(piece.rows for piece in each), each) for each in _segments(manifest, job.data.order))
+    if job.data.order == "as_written" or rows <= lanes * window:
+        return False
+    if job.data.shuffle_on_disk is not None:
+        return job.data.shuffle_on_disk
+    if column := sorted_by(job, encoding, manifest, largest, lanes, window):
+        log.info('data.train: rows with like values of "%s" lie together, so they are shuffled on disk.', column)
+    return column is not None
 
 
 def default_lanes(manifest: Manifest, kind: str, batch_size: int) -> int:

@@ -99,7 +99,7 @@ class DenseStep:
             if repeats:
                 stack.enter_context(repeats.applied(batch.hints))
             outputs = network.ranker(inputs)
-        losses = network.objective.losses(outputs, batch.labels, batch.totals)
+        losses = network.objective.losses(outputs, batch.labels, batch.totals, batch.requests)
         weights = [tapped[gate.tap].detach() for gate in self.gates]
         return _Forward(losses, batch, outputs.penalty, [*vectors.values()], weights)
 

@@ -26,9 +26,10 @@ class Feeder:
         job, workers = setup.job, network.team.size
         self._setup, self._network, self._packer, self._hints = setup, network, network.tables.packer, hints
         self._encoder = Encoder(setup.encoding, job.graph, job.data.weight)
-        self._most_rows = min(-(-setup.order.span // workers), setup.train.rows)
+        slots = -(-setup.order.span // workers)
+        self._most_rows = setup.train.rows if setup.order.request else min(slots, setup.train.rows)
         usual = -(-job.train.batch_size // workers)
-        # The size of a sampled batch varies by about its square root.
+        # The size of a sampled batch varies by about its square root. One of whole requests gets the same room.
         self._usual_rows = -(-(usual + _DEVIATIONS * isqrt(usual)) // 16) * 16
 
     @contextmanager

@@ -18,7 +18,7 @@ from funnelrank.models.ranker import Outputs
 CLICK = {"click": {"label": "click"}}
 
 
-def last_loss(tasks, logits, imputed=None, **columns):
+def last_loss(tasks, logits, imputed=None, requests=None, **columns):
     """The last task's loss, and its gradient: [rows, tasks]."""
     graph = TaskGraph({name: Task.model_validate(task) for name, task in tasks.items()})
     nothing = Encoding(tables={}, features=[], label_means={}, negative_shares={})
@@ -27,9 +27,8 @@ def last_loss(tasks, logits, imputed=None, **columns):
     objective = Objective(graph, dict.fromkeys(tasks, 100.0))
     logits = torch.tensor([*logits, [3.0] * len(tasks)], dtype=torch.float32, requires_grad=True)
     labels = Labelling(*(pad(torch.tensor(each.T), (0, 1)) for each in (batch.own, batch.joint, batch.weight)))
-    loss = objective.losses(
-        Outputs(logits, imputed or {}, None), labels, torch.tensor(objective.weights(batch)).float()
-    )[-1]
+    totals, requests = torch.tensor(objective.weights(batch)).float(), requests and torch.tensor([*requests, 0])
+    loss = objective.losses(Outputs(logits, imputed or {}, None), labels, totals, requests)[-1]
     loss.backward()
     assert not logits.grad[-1].any(), "the padding has a gradient"
     return loss.item(), logits.grad[:-1].numpy()
@@ -138,3 +137,48 @@ def test_an_amounts_loss_is_least_where_it_predicts_the_mean():
     assert loss == close(-3 * log(0.75) - log(0.25))
     assert 3 * gradient == close([[0.75], [0.5], [-1.25]])
     assert gradient.sum() == close(0)
+
+
+def listwise_term(tasks, logits, requests, **columns):
+    """What `listwise: 2` on the last task adds to its loss and gradient."""
+    last = list(tasks)[-1]
+    plain = last_loss(tasks, logits, **columns)
+    both = last_loss(tasks | {last: tasks[last] | {"listwise": 2}}, logits, requests=requests, **columns)
+    return (both[0] - plain[0]) / 2, (both[1] - plain[1]) / 2
+
+
+def test_listwise_adds_each_events_share_of_its_requests_predictions():
+    logits = [odds(p) for p in (0.2, 0.6, 0.9, 0.5, 0.1, 0.7)]
+    loss, gradient = listwise_term(CLICK, logits, [0, 0, 0, 3, 3, 5], click=[1, 0, None, 0, 0, 1])
+    assert loss == close(-log(0.25) / 5)
+    # (share - label) * (1 - p). A request with no event, and one with one row, send nothing.
+    assert 5 * gradient == close([[-0.75 * 0.8], [0.75 * 0.4], [0], [0], [0], [0]])
+
+
+def test_listwise_is_least_at_the_true_rates_whatever_the_weights():
+    rates, weights, gradient = np.array([0.1, 0.5, 0.8]), [1, 3, 2], 0
+    for clicks in np.ndindex(2, 2, 2):
+        _, its = listwise_term(CLICK, [odds(p) for p in rates], [0, 0, 0], click=clicks, weight=weights)
+        assert (np.abs(its).max() > 0.005) == any(clicks)
+        gradient += np.where(clicks, rates, 1 - rates).prod() * its
+    assert gradient == close([[0]] * 3)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "expected"),
+    [
+        (esmm(), -log(0.1 / (0.1 + 0.3 + 0.2)) / 3),
+        (esmm("block"), -log(0.2 / (0.2 + 0.6)) / 2),
+        (CLICK | {"buy": {"label": "buy", "kind": "amount"}}, -log(0.25 / (0.25 + 1.5 + 1)) / 100 / 3),
+    ],
+    ids=["the product on all rows", "the rows of its parent", "an amount in its unit"],
+)
+def test_listwise_ranks_what_the_task_learns_from(tasks, expected):
+    logits = [odds(0.5, 0.2), odds(0.5, 0.6), odds(0.4, 0.5)]
+    loss, _ = listwise_term(tasks, logits, [0, 0, 0], click=[1, 1, 0], buy=[1, 0, 0])
+    assert loss == pytest.approx(expected, abs=1e-6)
+
+
+def test_listwise_keeps_a_useful_gradient_at_extreme_logits():
+    loss, gradient = listwise_term(CLICK, [[-300], [-200]], [0, 0], click=[1, 0])
+    assert (loss, gradient) == (close(50), close([[-0.5], [0.5]]))

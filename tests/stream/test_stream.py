@@ -29,7 +29,7 @@ LAYOUTS = st.lists(
 def numbered(folder, layout):
     """Each row holds its number, counted in the order in which the files sort."""
     start = 0
-    for at, (day, rows, group) in enumerate(sorted(layout, key=lambda file: str(file[0]))):
+    for at, (day, rows, group) in enumerate(sorted(layout, key=lambda file: file[0])):
         write(
             {"row": np.arange(start, start + rows)}, Path(folder, f"day={day}", f"{at}.parquet"), row_group_size=group
         )
@@ -66,13 +66,14 @@ def batches(manifest, order, steps, workers, column="row", threads=1):
     workers=st.integers(2, 7),
     resume=st.floats(0, 1),
     threads=st.integers(1, 9),
+    ways=st.fixed_dictionaries({"on_disk": st.booleans(), "even_last_batch": st.booleans()}),
 )
 def test_each_row_is_read_once_in_an_epoch_and_any_workers_and_threads_make_the_same_batches(
-    layout, kind, size, lanes, window, workers, resume, threads
+    layout, kind, size, lanes, window, workers, resume, threads, ways
 ):
     with tempfile.TemporaryDirectory() as folder:
         manifest = numbered(folder, layout)
-        order = Order(kind=kind, seed=1, span=size, lanes=min(lanes, size), window=window)
+        order = Order(kind=kind, seed=1, span=size, lanes=min(lanes, size), window=window, **ways)
         steps = Schedule(manifest, order).steps_per_epoch
         alone = batches(manifest, order, range(2 * steps), 1)
         for epoch in (alone[:steps], alone[steps:]):
@@ -196,17 +197,19 @@ def test_the_order_of_rows_is_the_one_that_stored_runs_go_on_in(tmp_path):
     ]
 
 
-def test_a_shuffled_row_keeps_all_of_its_columns(tmp_path):
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_shuffled_row_keeps_all_of_its_columns(tmp_path, on_disk):
     log = funnel(3000).to_pydict()
     log["user"][::7] = [None] * len(log["user"][::7])
+    log["buy"][::11] = [1] * len(log["buy"][::11])  # some are orphans
     log["tags"] = [list(range(row % 4)) for row in log["row"]]
     log["vector"] = [[row, -1.0] for row in log["price"]]
     write(log, tmp_path / "train" / "a.parquet", row_group_size=400)
     features = {"user": "id", "price": "number", "tags": "category", "vector": "vector"}
-    tasks = {"buy": {"label": "buy"}, "click": {"label": "click", "given": "buy"}}
+    tasks = {"click": {"label": "click"}, "buy": {"label": "buy", "given": "click"}}
     setup = set_up(small_job(tmp_path, features=features, tasks=tasks))
     encoder = Encoder(setup.encoding, setup.job.graph, "price", keep=[pa.field("row", pa.int64())])
-    schedule = Schedule(setup.train, Order(kind="shuffled", seed=0, span=256, lanes=3, window=300))
+    schedule = Schedule(setup.train, Order(kind="shuffled", seed=0, span=256, lanes=3, window=300, on_disk=on_disk))
     for runs in streamed(encoder.reader(setup.train), schedule, range(schedule.steps_per_epoch), 1, 2):
         batch = encoder.join(runs)
         assert as_text(batch) == as_text(encoder(pa.table(log).take(batch.extras["keep/row"])))

@@ -14,6 +14,14 @@ FAMILY = {
     **{name: {"model": {"sharing": name}} for name in STRUCTURES},
     **{name: {"tasks": {"click": CLICK, "buy": BUY | {"method": name}}} for name in ("block", "esmm", "ipw", "dr")},
     **{name: {"train": {"balance": name}} for name in BALANCERS},
+    "listwise": {
+        "data": {"request": "request"},
+        "tasks": {
+            "click": CLICK | {"listwise": 1},
+            "buy": BUY | {"method": "esmm", "listwise": 2},
+            "spend": {"label": "spend", "given": "click", "kind": "amount", "listwise": 0.5},
+        },
+    },
     "amounts and rates": {
         "tasks": {
             "click": CLICK,
@@ -39,6 +47,7 @@ def family_log(rows):
     more = dict.fromkeys(("seen", "seen_at", "met", "liked", "tags"), lists)
     more |= {f"every{at}": np.arange(rows) % at for at in (2, 3, 4, 5)}
     more["slot"] = pa.array(random.integers(0, 3, rows), mask=random.random(rows) < 0.2)
+    more["request"] = np.cumsum(random.random(rows) < 0.15)
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | more)
 
 

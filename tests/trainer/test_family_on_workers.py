@@ -32,6 +32,10 @@ def with_history(column, encoder, sharding, **sections):
 
 RESUMED = {
     **{kind: balanced(kind) for kind in BALANCERS},
+    "listwise": {
+        "data": {"request": "request", "lanes": 3, "shuffle_rows": 120, "shuffle_on_disk": True},
+        "tasks": {name: task | {"listwise": 1} for name, task in TASKS.items()},
+    },
     "snr": {"model": {"sharing": "snr", "l0": 0.01}},
     "dropout": {"model": {"dropout": 0.2, "gate_dropout": 0.2}},
 }
@@ -63,6 +67,7 @@ def log():
     for name, sizes in {"seen": lengths, "seen_early": early}.items():
         table = table.append_column(name, pa.array([random.integers(0, 50, size) for size in sizes]))
         table = table.append_column(f"{name}_at", pa.array([np.sort(random.integers(0, 999, size)) for size in sizes]))
+    table = table.append_column("request", pa.array(np.cumsum(random.random(ROWS) < 0.15)))
     return table.append_column("is_rare", pa.array(np.arange(ROWS) % 59 == 0))
 
 
