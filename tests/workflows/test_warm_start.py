@@ -141,15 +141,15 @@ def test_added_and_removed_tasks_and_features_are_listed(days, tmp_path, caplog)
 
 
 def test_a_full_vocabulary_grows_unless_the_job_caps_it(days, tmp_path):
-    old = day(0).set_column(day(0).column_names.index("age"), "age", [np.arange(640) % 2])
+    old = day(0).set_column(day(0).column_names.index("age"), "age", [100 + np.arange(640) % 20])
     write(old, tmp_path / "old" / "0.parquet")
     features = FEATURES | {"age": {"type": "category"}}
     funnelrank.train(yesterday(days, tmp_path, features=features), [f"data.train={tmp_path / 'old'}"])
     job = today(days, tmp_path, tmp_path, features=features)
-    with pytest.raises(UserError, match=r'table "age" has max_size 64, .* Raise max_size to 71'):
+    with pytest.raises(UserError, match=r'table "age" has max_size 64, .* Raise max_size to 91'):
         funnelrank.train(job, ["features.age.max_size=64"])
     funnelrank.train(job, FROZEN)
-    assert sorted(RunFolder(locate(tmp_path / "today")).encoding().tables["age"].values) == list(range(70))
+    assert sorted(RunFolder(locate(tmp_path / "today")).encoding().tables["age"].values) == [*range(70), *range(100, 120)]
     assert_same_predictions(predictions(tmp_path / "run", days), predictions(tmp_path / "today", days))
 
 
