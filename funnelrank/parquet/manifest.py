@@ -20,12 +20,13 @@ from funnelrank.parquet.footer import blank_columns, extremes, open_parquet
 from funnelrank.parquet.holdout import Side
 from funnelrank.parquet.listing import ListedFile, list_files
 from funnelrank.parquet.partitions import Partition, is_integer, is_padded, partition_of
+from funnelrank.parquet.retries import retrying
 from funnelrank.parquet.selection import Catalogue
+from funnelrank.parquet.text_files import how_to_convert, text_kind
 from funnelrank.storage import Location
 
 CONCURRENT_READS = 32
 _FROM_PATH = {b"funnelrank": b"partition"}
-_TEXT_FILES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
 
 class Piece(NamedTuple):
@@ -270,11 +271,8 @@ def parquet_errors(location: Location, what: str) -> Iterator[None]:
         detail = str(error).splitlines()[0].rstrip(".")
         if getattr(error, "errno", None) or "AWS Error" in detail:
             raise Error(f"{location}: cannot be read: {detail}.") from error
-        if location.name.lower().endswith(_TEXT_FILES):
-            raise UserError(
-                f"{location}: is CSV, and only Parquet is read. Convert it: "
-                f"duckdb -c \"COPY (FROM '{location}') TO 'logs.parquet'\""
-            ) from error
+        if text_kind(location):
+            raise UserError(how_to_convert(location)) from error
         raise UserError(
             f"{location}: {what} cannot be read as Parquet ({detail}). The file is truncated, damaged or "
             "of another format: write it again, or move it out of the data."
@@ -284,7 +282,7 @@ def parquet_errors(location: Location, what: str) -> Iterator[None]:
 def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.Schema, pq.FileMetaData]:
     location = listed.location
     with parquet_errors(location, "the footer"), location.filesystem.open_input_file(location.path) as source:
-        parquet = open_parquet(source)
+        parquet = retrying(partial(open_parquet, source))
         footer, schema = parquet.metadata, parquet.schema_arrow.remove_metadata()
     return File(location, row_groups(footer), fingerprint(footer, listed.size), extremes(footer, watch)), schema, footer
 

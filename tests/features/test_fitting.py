@@ -74,15 +74,17 @@ def test_an_id_with_no_buckets_is_sized_from_the_data(tmp_path, order):
 def test_one_huge_element_leaves_a_vectors_scale_alone(tmp_path):
     matrix = RANDOM(0).normal(size=(6000, 4))
     matrix[17, 2] = 1e6
-    log(tmp_path, v=vectors(matrix))
-    found = values(fit(tmp_path, {"v": "vector"}), v=vectors(matrix))
+    log(tmp_path, v=vectors(matrix), item=[1] * 6000)
+    found = values(fit(tmp_path, {"v": "vector", "item": "id"}), v=vectors(matrix), item=[1] * 6000)
     np.testing.assert_allclose(found, matrix.clip(-10, 10), rtol=0.05)
 
 
 def test_an_element_in_a_larger_unit_does_not_wipe_out_the_others(tmp_path):
     matrix = RANDOM(0).normal(size=(6000, 4)) * [1, 1e5, 1, 1]
-    log(tmp_path, v=vectors(matrix))
-    assert values(fit(tmp_path, {"v": "vector"}), v=vectors(matrix)).std(0) == pytest.approx(1, rel=0.05)
+    log(tmp_path, v=vectors(matrix), item=[1] * 6000)
+    assert values(fit(tmp_path, {"v": "vector", "item": "id"}), v=vectors(matrix), item=[1] * 6000).std(
+        0
+    ) == pytest.approx(1, rel=0.05)
 
 
 def test_a_wild_input_is_scored_as_the_largest_that_training_saw(tmp_path):
@@ -160,8 +162,9 @@ import resource, sys, funnelrank
 from funnelrank.job.load import load_job
 from funnelrank.workflows.train import _prepare
 job, folder = {job!r}, {folder!r}
-for call in (lambda: funnelrank.init(folder, labels=["y"]), lambda: funnelrank.check(job), lambda: _prepare(load_job(job))):
-    call()
+funnelrank.init(folder, labels=["y"])
+funnelrank.check(job)
+_prepare(load_job(job))
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
@@ -169,7 +172,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 @pytest.mark.parametrize(
     ("kind", "length", "files"),
     [
-        ("sequence", 3000, 2),
+        ("vector", 768, 2),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [("vector", 768, 9), ("vector", 768, 90), ("sequence", 3000, 9)]
