@@ -66,7 +66,7 @@ def with_corrupt_group(folder):
 def four(tmp_path_factory):
     root, calls = tmp_path_factory.mktemp("four"), {}
     for name, sizes in LAYOUTS.items():
-        folder, rows = root / name, funnel(sum(sizes))
+        folder, rows = root / name, funnel(sum(sizes), seed=6)  # whose first three rows have both labels of each task
         for at, size in enumerate(sizes):
             write(rows.slice(sum(sizes[:at]), size), folder / "train" / f"{at}.parquet")
         job = small_job(folder, **COUNTING, train={"batch_size": 250}, data={"group": "user"})
