@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from funnelrank.workflows.evaluate import evaluate
     from funnelrank.workflows.export import export
     from funnelrank.workflows.fuse import fuse
+    from funnelrank.workflows.importance import importance
     from funnelrank.workflows.init import init
     from funnelrank.workflows.plan import plan
     from funnelrank.workflows.predict import predict
@@ -34,6 +35,7 @@ __all__ = [
     "evaluate",
     "export",
     "fuse",
+    "importance",
     "init",
     "plan",
     "predict",

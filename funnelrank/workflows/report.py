@@ -1,6 +1,7 @@
 """`report`."""
 
 from funnelrank.errors import UserError
+from funnelrank.evaluation.importance import IMPORTANCE
 from funnelrank.evaluation.report.page import Facts, render
 from funnelrank.runs import documents
 from funnelrank.runs.folder import RunFolder
@@ -17,5 +18,7 @@ def report(run: PathLike, *, out: PathLike) -> None:
         raise UserError(f"--out: {file} is not the name of a page. Name a file that ends in .html.")
     saved = folder.checkpoints.latest()
     summary, fused = (documents.read(each) if each.is_file() else None for each in (folder.summary, folder.fusion))
+    importance = IMPORTANCE.read(folder.importance) if folder.importance.is_file() else None
     best_step = saved.progress.best_step if saved else None
-    file.write_text(render(Facts(folder.root.name, job, read_journal(folder.metrics), summary, best_step, fused)))
+    facts = Facts(folder.root.name, job, read_journal(folder.metrics), summary, best_step, fused, importance)
+    file.write_text(render(facts))

@@ -55,6 +55,20 @@ class Bars:
         return [(name, f"{value:,.2f}{self.unit}", 100 * value / total) for name, value in self.values.items()]
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """Bars that are measured against the longest."""
+
+    title: str
+    entries: list[tuple[str, str, float]]
+    """Each name, its text and its value."""
+
+    @property
+    def rows(self) -> list[tuple[str, str, float]]:
+        longest = max(value for *_, value in self.entries)
+        return [(name, text, 100 * value / longest if value > 0 else 0) for name, text, value in self.entries]
+
+
 def chart(title: str, x: str, y: str, series: Mapping[str, Iterable[Point]], *, diagonal: bool = False) -> list[Chart]:
     """The chart, in a list that is empty when there is nothing to draw. A point with no value is left out."""
     known = {name: [point for point in points if point[1] is not None] for name, points in series.items()}

@@ -6,8 +6,9 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
+from rich.filesize import decimal
 
-from funnelrank.evaluation.report.charts import Bars, Chart, Point, chart
+from funnelrank.evaluation.report.charts import Bars, Chart, Point, Ranking, chart
 from funnelrank.job import syntax
 from funnelrank.job.schema import Job
 
@@ -15,6 +16,7 @@ Line = Mapping[str, Any]
 _HEADLINE = {"binary": "auc", "rate": "logloss", "amount": "rmse"}
 _NEEDS_VALID = "Drawn from a validation, and there has been none. It needs data.valid."
 _NOT_LOGGED = "Nothing has been logged yet."
+_MOST_FEATURES = 20
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,13 @@ class Facts:
     best_step: int | None
     fused: Mapping[str, Any] | None
     """What `fuse` stored."""
+    importance: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
 class _Section:
     title: str
-    figures: list[Chart] | list[Bars]
+    figures: list[Chart] | list[Bars] | list[Ranking]
     about: str
     when_empty: str
 
@@ -59,6 +62,7 @@ def _sections(facts: Facts, shown: Line) -> list[_Section]:
     return [
         _Section("Learning curves", _learning(job, lines), "Training loss, and data.valid's metrics.", _NOT_LOGGED),
         _Section("ROC and calibration", _ranking(curves), at_step, _NEEDS_VALID),
+        _importance(job, facts.importance),
         _Section(
             "Loss weights and gradient conflict",
             [*chart("Loss weights", "step", "weight", weights), *_conflict(lines)],
@@ -107,6 +111,27 @@ def _ranking(curves: Mapping[str, Mapping[str, list[Point]]]) -> list[Chart]:
         tenths = {"tenths of the rows": each["calibration"]}
         charts += chart(f"{name}: calibration", "mean prediction", "mean label", tenths, diagonal=True)
     return charts
+
+
+def _importance(job: Job, measured: Mapping[str, Any] | None) -> _Section:
+    title = "Feature importance"
+    if not measured:
+        return _Section(title, [], "", "It has not been measured. The importance command does that.")
+    figures = []
+    for name, task in job.tasks.items():
+        metric, entries = _HEADLINE[task.kind], []
+        for feature, each in measured["features"].items():
+            if found := each["tasks"].get(name, {}).get(metric):
+                reach = f" ± {found['interval'][1] - found['loss']:,.4f}" if found["interval"] else ""
+                size = f" ({decimal(each['table_bytes'])})" if each["table"] else ""
+                entries.append((feature + size, f"{found['loss']:,.4f}{reach}", found["loss"]))
+        entries.sort(key=lambda entry: -entry[2])
+        figures += [Ranking(f"{name}: {metric} lost", entries[:_MOST_FEATURES])] if entries else []
+    about = (
+        f"What is lost when one feature is permuted among {measured['rows']:,} rows, at step {measured['step']:,}, "
+        f"with its 95% interval. Up to {_MOST_FEATURES} features are shown, each with its table's memory."
+    )
+    return _Section(title, figures, about, "No row counted for any task.")
 
 
 def _conflict(lines: list[dict[str, Any]]) -> list[Chart]:

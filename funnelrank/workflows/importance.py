@@ -1,0 +1,95 @@
+"""`importance`."""
+
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from funnelrank.errors import Error, UserError
+from funnelrank.evaluation.importance import IMPORTANCE, measure_importance
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Encoder
+from funnelrank.job.graph import TaskGraph
+from funnelrank.launch import Work, launch
+from funnelrank.runs.folder import RunFolder, Scoring
+from funnelrank.serving.bundle import is_bundle
+from funnelrank.serving.fusion import prediction_columns
+from funnelrank.serving.model import in_runs, load_model
+from funnelrank.storage import Location, locate
+from funnelrank.workflows.held_out import DataLike, PathLike, checked_encoder, if_present, job_for_scoring, scan_data
+
+if TYPE_CHECKING:
+    from funnelrank.workers.team import Team
+
+log = logging.getLogger(__name__)
+
+
+def importance(model: PathLike, data: DataLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """What each task loses when each feature is permuted among a bounded sample of `data`.
+
+    `model` is a run, which keeps the result for its report, or a bundle. Returns `{"rows", "step", "features":
+    {feature: {"table", "table_bytes", "tasks": {task: {metric: {"value", "loss", "interval"}}}}}}`, with the most
+    important feature first.
+    """
+    if is_bundle(place := locate(model)):
+        if overrides := list(overrides):
+            raise UserError(f'"{overrides[0]}": a bundle takes no overrides. For several files, give their folder.')
+        return _of_bundle(place, data)
+    run = RunFolder(place)
+    job = job_for_scoring(run, overrides)
+
+    def prepare() -> Work[dict[str, Any]]:
+        run.checkpoints.best()  # a run with none is refused before any worker starts
+        manifest = scan_data(data)
+        if run.was_trained_on(manifest):
+            log.warning("DATA shares files with data.train, so what the model memorised counts too. Use other rows.")
+        encoder = checked_encoder(job, run.encoding(), manifest, "DATA", serving=True)
+        return partial(_of_run, Scoring(job, run, encoder, manifest))
+
+    return launch(job.launch, prepare)
+
+
+def _of_bundle(bundle: Location, data: DataLike) -> dict[str, Any]:
+    model, manifest = load_model(bundle), scan_data(data)
+    described = model.description
+    group = if_present(described.group, manifest, "DATA", "(data.group), so it has no GAUC")
+    weight = if_present(described.weight, manifest, "DATA", "(data.weight), so each of its rows counts once")
+    rows = Encoder(described.encoding, model.graph, weight, group, serving=True).sample(manifest)
+    predict = partial(_columns, model.graph, model.own)
+    return {"step": described.step} | measure_importance(model.graph, described.encoding, rows, predict)
+
+
+def _of_run(scoring: Scoring, team: "Team") -> dict[str, Any]:
+    """Several workers serve only to hold large tables: each scores the same rows."""
+    import torch
+
+    from funnelrank.inference import trained
+
+    graph, encoding = scoring.job.graph, scoring.encoder.encoding
+    network, checkpoint = trained.load(scoring, team)
+    step, ranker = checkpoint.progress.step, network.ranker.eval()
+
+    @torch.no_grad()
+    def own(batch: Batch) -> dict[str, np.ndarray]:
+        inputs, _ = network.inputs(network.look_up(batch))
+        predictions, _ = ranker.predictions(ranker(inputs).logits[: len(batch)])
+        return dict(zip(graph.names, predictions.cpu().numpy().T, strict=True))
+
+    rows = team.alone(partial(scoring.encoder.sample, scoring.data))
+    result = {"step": step} | measure_importance(graph, encoding, rows, partial(_columns, graph, own))
+    team.lead(partial(_keep, scoring.run, result))
+    return result
+
+
+def _columns(graph: TaskGraph, own: Callable[[Batch], dict[str, np.ndarray]], rows: Batch) -> dict[str, np.ndarray]:
+    parts = [prediction_columns(graph, own(run), {}) for run in in_runs([rows])]
+    return {column: np.concatenate([part[column] for part in parts]) for column in parts[0]}
+
+
+def _keep(run: RunFolder, result: dict[str, Any]) -> None:
+    try:
+        IMPORTANCE.write(run.importance, result)
+    except Error as error:  # someone else's run can still be measured
+        log.warning("The run's report will not show this. %s", error)
