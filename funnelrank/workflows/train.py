@@ -33,10 +33,10 @@ def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """
     loaded = load_job(job, overrides)
     allow_plugins(loaded)
-    return launch(loaded.launch, partial(_prepare, loaded))
+    return launch(loaded.launch, partial(checked_work, loaded))
 
 
-def _prepare(job: Job) -> Work[dict[str, Any]]:
+def checked_work(job: Job) -> Work[dict[str, Any]]:
     """Finds every mistake that it can. It writes nothing."""
     run = RunFolder(locate(job.run.dir))
     job, data, valid = scan_job(job)

@@ -160,11 +160,11 @@ def test_an_honest_heavy_tail_is_learnt(tmp_path):
 _PEAK = """
 import resource, sys, funnelrank
 from funnelrank.job.load import load_job
-from funnelrank.workflows.train import _prepare
+from funnelrank.workflows.train import checked_work
 job, folder = {job!r}, {folder!r}
 funnelrank.init(folder, labels=["y"])
 funnelrank.check(job)
-_prepare(load_job(job))
+checked_work(load_job(job))
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
