@@ -49,4 +49,4 @@ def item_column(job: Job, data: Manifest) -> str | None:
     ids = [name for name, each in job.features.items() if each.type == "id" and not (each.columns or each.role)]
     others = [name for name in ids if name not in (job.data.group, job.data.request) and not _NOT_AN_ITEM.search(name)]
     guesses = [*(each.query for each in job.features.values() if each.query), *others]
-    return next((each for each in guesses if not any(map(is_list, data.types(each).values()))), None)
+    return job.data.item or next((each for each in guesses if not any(map(is_list, data.types(each).values()))), None)

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from funnelrank.errors import nearest
 from funnelrank.job.features import MAX_FEATURES, Feature, check_features
 from funnelrank.job.graph import TaskGraph
-from funnelrank.job.metrics import check_validation_metric
+from funnelrank.job.metrics import check_validation_metric, require_groups
 from funnelrank.job.model import Model
 from funnelrank.job.score import Score
 from funnelrank.job.section import Mistake, Name, Section, at_most, short_for
@@ -98,6 +98,8 @@ class Job(Section):
                 raise Mistake(f"tasks.{name}.listwise", "needs data.request, the column that names each row's request.")
         if self.score:
             self.score.fitted_to(self.graph)
+            for name in self.score.metrics or ():
+                require_groups("score.metrics", name, self.data)
         if all(task.stop_gradient or not task.weight for task in self.tasks.values()):
             raise Mistake("tasks", "all have stop_gradient or no weight, so the tables would never train.")
         if (self.data.lanes or 0) > self.train.batch_size:  # every default batch is over MAX_LANES

@@ -93,6 +93,9 @@ class Data(Section):
     request: Name | None = None
     """The column that names the request or session whose rows were ranked together. Ranking metrics and
     `listwise` losses work within it."""
+    item: Name | None = None
+    """The column that names what is ranked. Metrics are split by the items that training saw, and the popularity
+    baseline averages by it. Default: a sequence's `query`, or else the first `id` feature that is not the user's."""
     weight: Name | None = None
     """A column of row weights, for losses and metrics. Each is finite and 0 or more."""
     order: Literal["shuffled", "by_partition", "as_written"] = "shuffled"

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from funnelrank.errors import UserError
 from funnelrank.features.forest import import_xgboost
 from funnelrank.job.load import load_job
-from funnelrank.job.metrics import require_groups
 from funnelrank.job.schema import Job
 from funnelrank.job.score import Score
 from funnelrank.job.section import Mistake
@@ -73,8 +72,6 @@ def _job_and_score(run: RunFolder, overrides: list[str]) -> tuple[Job, Score]:
     job = job_for_scoring(run, [each for each in overrides if each not in of_score])
     job = load_job(job.resolved(), of_score)
     try:
-        for name in (job.score and job.score.metrics) or ():
-            require_groups("score.metrics", name, job.data)
         return job, (job.score or Score()).fitted_to(job.graph)
     except Mistake as mistake:
         raise UserError(f"{run.root}: {mistake.key} {mistake}") from None
