@@ -11,6 +11,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.counts import Counts
 from funnelrank.features.coverage import Shares
 from funnelrank.features.hashing import hash_keys
 from funnelrank.features.keymaps import Stored, Table
@@ -45,6 +46,7 @@ class Encoding(Stored):
     """The share of all rows on which each task is known not to have happened."""
     shares: dict[str, Shares] = Field(default_factory=dict)
     """By feature, in the sample that was fitted to. Version 1 has none."""
+    counts: Counts = Field(default_factory=Counts)
 
     @cached_property
     def looked_up(self) -> list[LookedUp]:
