@@ -106,11 +106,6 @@ class RunFolder:
         """The files of `train` or of `valid`, as `Manifest.describe` gave them."""
         return list(self._manifest()[side])
 
-    def was_trained_on(self, data: Manifest) -> bool:
-        """On any of its files. By content, so that a copy of one counts too."""
-        trained = {file["fingerprint"] for file in self.files("train")}
-        return any(file.fingerprint in trained for file in data.files if sum(file.groups))
-
     def has_checkpoint(self) -> bool:
         return (self.root / _MANIFEST).is_file() and self.checkpoints.latest() is not None
 

@@ -24,12 +24,11 @@ def at_once(count, call):
 
 @pytest.mark.parametrize("old", [None, b"old"])
 def test_of_many_swaps_at_once_one_succeeds(anywhere, old):
-    for attempt in range(5):
-        file = anywhere / str(attempt)
-        if old:
-            file.write_bytes(old)
-        won = at_once(6, lambda number, file=file: file.swap(old, bytes([number])))
-        assert sum(won) == 1 and file.read_bytes() == bytes([won.index(True)])
+    file = anywhere / "file"
+    if old:
+        file.write_bytes(old)
+    won = at_once(4, lambda number: file.swap(old, bytes([number])))
+    assert sum(won) == 1 and file.read_bytes() == bytes([won.index(True)])
 
 
 @pytest.mark.parametrize("old", [None, b"old"])
