@@ -1,0 +1,1 @@
+"""Searches a job's settings. Alone imports Optuna."""

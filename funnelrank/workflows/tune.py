@@ -1,0 +1,86 @@
+"""`tune`."""
+
+import os
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Any
+
+import xxhash
+
+from funnelrank.errors import UserError
+from funnelrank.intake.footers import scan_job
+from funnelrank.job import syntax
+from funnelrank.job.load import JobLike, as_written, load_job, overridden
+from funnelrank.job.schema import Job
+from funnelrank.runs.lock import locked
+from funnelrank.storage import locate
+from funnelrank.storage.outputs import require_own_folder
+from funnelrank.tuning.trials import RECORD, Trials
+from funnelrank.workflows.held_out import PathLike
+from funnelrank.workflows.train import train
+
+_BEST = "best.yaml"
+_DECIDE_NO_SCORE: dict[str, Any] = {"launch": True, "monitor": True, "checkpoint": True, "score": True, "run": {"dir"}}
+
+
+def tune(
+    job: JobLike, choices: Iterable[str] = (), *, trials: int, seeds: int = 3, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Searches a job's settings, and writes the winner's job file. Called again, it goes on where it was.
+
+    Each of the `choices` is `KEY=A,B,C`, `KEY=LOW..HIGH`, or a plain override. `out` is the folder for the trials'
+    runs, by default `run.dir` with `-tune` added. Returns `{"metric", "winner", "job", "trials": [{"number", "state",
+    "settings", "score", "repeats", "run"}]}`, where trial 0 is the job as it is.
+    """
+    if trials < 1 or seeds < 1:
+        raise UserError("--trials and --seeds must each be 1 or more.")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UserError("tune starts each trial's workers itself. Run it without torchrun, and set launch.workers.")
+    if not find_spec("optuna"):
+        raise UserError("tune needs Optuna. Install it: pip install optuna")
+    from funnelrank.tuning.search import Search
+    from funnelrank.tuning.space import parse, space_for
+
+    fixed, searched = parse(choices)
+    loaded, values = load_job(job, fixed), overridden(as_written(job), fixed)
+    if not loaded.data.valid:  # every trial must be judged on the same rows
+        values = overridden(values, ["data.valid=0.1"])
+    space = space_for(values := _plain(values), searched, fixed)
+    root = locate(out or f"{loaded.run.dir.rstrip('/')}-tune")
+    is_a_search = root.is_folder() and (root / RECORD).is_file()
+    require_own_folder(root, "a search", lambda _: is_a_search)
+    facts = {"choices": space.describe(), **_identity(load_job(values))}
+    with locked(root, f"--out: another search is running in {root}. Wait for it, or use another folder.") as held:
+        search = Search(values, space, root, Trials(held, facts), train)
+        search.run(trials)
+        winner = search.winner(seeds)
+        heading = f"# Trial {winner.number} won. run.dir holds its trained model; give another to train anew.\n"
+        (held / _BEST).write_text(heading + syntax.dump(search.job_of(winner)))
+    rows = [
+        {
+            "number": each.number,
+            "state": each.state,
+            "settings": space.overrides(each.chosen),
+            "score": each.score,
+            "repeats": each.repeats,
+            "run": str(each.folder(root)),
+        }
+        for each in search.trials.all
+    ]
+    return {"metric": search.metric, "winner": winner.number, "job": str(root / _BEST), "trials": rows}
+
+
+def _plain(values: Any) -> Any:
+    """A mapping may hold `Path` objects, which YAML cannot."""
+    if isinstance(values, dict):
+        return {key: _plain(each) for key, each in values.items()}
+    if isinstance(values, list):
+        return list(map(_plain, values))
+    return os.fspath(values) if isinstance(values, os.PathLike) else values
+
+
+def _identity(job: Job) -> dict[str, Any]:
+    _, *manifests = scan_job(job)
+    rows = str([sorted(file.fingerprint for file in each.files) for each in manifests if each])
+    sections = job.model_dump(mode="json", exclude_none=True, exclude=_DECIDE_NO_SCORE)
+    return {**sections, "the data's files": xxhash.xxh3_64_hexdigest(rows.encode())}
