@@ -18,6 +18,7 @@ _PACKAGES = (
     "numpy",
     "onnxruntime",
     "xgboost-cpu",
+    "duckdb",
     "torch-rechub",
 )
 

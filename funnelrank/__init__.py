@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from funnelrank.workflows.fuse import fuse
     from funnelrank.workflows.importance import importance
     from funnelrank.workflows.init import init
+    from funnelrank.workflows.list_runs import list_runs
     from funnelrank.workflows.plan import plan
     from funnelrank.workflows.predict import predict
+    from funnelrank.workflows.prepare import prepare
     from funnelrank.workflows.report import report
     from funnelrank.workflows.simulate import simulate
     from funnelrank.workflows.train import train
+    from funnelrank.workflows.tune import tune
 
 __all__ = [
     "Error",
@@ -37,11 +40,14 @@ __all__ = [
     "fuse",
     "importance",
     "init",
+    "list_runs",
     "plan",
     "predict",
+    "prepare",
     "report",
     "simulate",
     "train",
+    "tune",
 ]
 
 

@@ -64,8 +64,8 @@ def find_header(file: Location, expected: Collection[str] = ()) -> Header:
 def _ranked(lines: list[str], separator: str, wanted: set[str]) -> Iterator[tuple[tuple[int, ...], Header]]:
     reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
     with suppress(csv.Error):  # a field that is too long for a header
-        for row in reader:
-            if any(names := [name.strip() for name in row]):
+        for fields in reader:
+            if any(names := [name.strip() for name in fields]):
                 rows.append(Header(reader.line_num, separator, names))
     widths = Counter(len(row.names) for row in rows)
     for row in rows:
@@ -76,7 +76,8 @@ def _ranked(lines: list[str], separator: str, wanted: set[str]) -> Iterator[tupl
 
 def how_to_convert(file: Location) -> str:
     """A message with the recipe for a CSV or JSON file that was given in place of Parquet."""
-    kind, names = text_kind(file), []
+    kind = text_kind(file)
+    names: list[str] = []
     with suppress(UserError):  # `prepare` will say what is wrong with it
         names = find_header(file).names if kind == "CSV" else re.findall(r'"([^"]+)"\s*:', next(lines_of(file), ""))
     times = (name for pattern in _TIME_NAMES for name in names if re.search(pattern, name, re.I))

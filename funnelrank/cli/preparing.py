@@ -1,0 +1,57 @@
+"""The command that makes a log."""
+
+import shlex
+import signal
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+import funnelrank
+from funnelrank.cli.arguments import Json
+from funnelrank.cli.printing import as_json, as_line, as_table, cell
+
+app = typer.Typer()
+
+
+@app.command()
+def prepare(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="The recipe file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of the recipe to override.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Join raw tables into a log, with its labels and histories, and split it by time."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch files are removed
+    try:
+        result = funnelrank.prepare(recipe, overrides or ())
+    except KeyboardInterrupt:
+        raise funnelrank.Stopped("Stopped by a signal. Run the command again.") from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    (as_json if json else _as_log)(result)
+
+
+def _as_log(result: Mapping[str, Any]) -> None:
+    for join in result["joins"]:
+        renamed = "".join(f' Its "{old}" is called "{new}".' for old, new in join["renamed"].items())
+        as_line(f"{join['table']}: {join['unmatched']:.2%} of the events have no match.{renamed}")
+    for name, outcome in result["outcomes"].items():
+        as_line(
+            f"{name}: {outcome['credited']:,} of {outcome['rows']:,} are credited to an event. A window that ends "
+            f"after {outcome['until']} is open, and its label is null."
+        )
+    if result["joins"] or result["outcomes"]:
+        as_line("")
+    lines = [
+        [
+            *(name, part["first"] or "", part["last"] or "", cell(part["rows"])),
+            *(cell(each[key]) for each in part["outcomes"].values() for key in ("rate", "open")),
+        ]
+        for name, part in result["parts"].items()
+    ]
+    outcomes = [heading for name in result["outcomes"] for heading in (name, f"{name} open")]
+    as_table(["", "first", "last", "rows", *outcomes], lines, names=3)
+    command = ["funnelrank", "init", f"{result['out'].rstrip('/')}/train", "--label", *(result["labels"] or ["COLUMN"])]
+    as_line(f"\nNext, draft a job:\n{shlex.join(command)} > job.yaml")

@@ -1,0 +1,79 @@
+"""Credits each outcome to an event, and labels the events."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from funnelrank.errors import UserError
+from funnelrank.preparation.database import Database, Table
+from funnelrank.preparation.matching import keys, require_overlap
+from funnelrank.preparation.recipe import Outcome
+
+_TOO_MANY_TO_MISS_BY_CHANCE = 20
+
+
+@dataclass(frozen=True)
+class Labelled:
+    labels: list[str]
+    """The names of the log's new columns: whether it happened, and any sum."""
+    happened_at: str
+    """The SQL name of a hidden one, with the time of the event's first outcome."""
+    facts: dict[str, Any]
+
+
+def add_outcome(
+    db: Database, log: Table, other: Table, name: str, outcome: Outcome, until: datetime | None
+) -> tuple[Table, Labelled]:
+    key = f"outcomes.{name}"
+    pairs, time = keys(db, log, other, outcome.by, f"{key}.by"), other.column(outcome.time, f"{key}.time").sql
+    amount = other.column(outcome.sum, f"{key}.sum") if outcome.sum else None
+    if amount and not amount.is_number:
+        raise UserError(f'{other.origin}: column "{amount.name}" holds no numbers, so {key}.sum cannot add it up.')
+    labels = {db.fresh("c"): each for each in ([name, f"{name}_{amount.name}"] if amount else [name])}
+    for label in labels.values():
+        if log.find(label):
+            raise UserError(f'{key}: the events already have a column "{label}". Give the outcome another name.')
+    # Of the events that share a key and a time, the last in the file is the last.
+    credits = db.store(
+        f"WITH shown AS (SELECT {', '.join(f'{left} AS k{at}' for at, (left, _) in enumerate(pairs))}, time, "
+        f"max(row) AS row FROM {log.sql} GROUP BY ALL) "
+        f"SELECT row, min({time}) AS first, count(*) AS outcomes, fsum({amount.sql if amount else 0}) AS total "
+        f"FROM {other.sql} ASOF JOIN shown ON {''.join(f'{right} = k{at} AND ' for at, (_, right) in enumerate(pairs))}"
+        f"{time} >= time WHERE {time} <= time + $within GROUP BY row",
+        within=outcome.within,
+    )
+    (credited,) = db.first(f"SELECT coalesce(sum(outcomes), 0) FROM {credits}")
+    if not credited:
+        require_overlap(db, log, other, pairs, key)
+    rows, last = db.first(f"SELECT count(*), max({time}) FROM {other.sql}")
+    end = until or max(last, db.first(f"SELECT max(time) FROM {log.sql}")[0])
+    # An outcome that has come in an open window is null too. If only the zeros were, the last days would be all ones.
+    values = ["(first IS NOT NULL)::TINYINT", "CASE WHEN first IS NULL THEN 0 ELSE total END"]
+    closed = (
+        f"CASE WHEN time + $within <= $end THEN {each} END AS {sql}" for sql, each in zip(labels, values, strict=False)
+    )
+    happened_at = db.fresh("c")
+    log = db.rewrite(
+        log,
+        f"SELECT log.*, {', '.join(closed)}, first AS {happened_at} "
+        f"FROM {log.sql} AS log LEFT JOIN {credits} USING (row)",
+        [(label, sql) for sql, label in labels.items()],
+        within=outcome.within,
+        end=end,
+    )
+    if not until:
+        _refuse_if_cut_short(db, log, other, next(iter(labels)), last)
+    facts = {"rows": rows, "credited": credited, "until": end.isoformat(" ")}
+    return log, Labelled(list(labels.values()), happened_at, facts)
+
+
+def _refuse_if_cut_short(db: Database, log: Table, other: Table, label: str, last: datetime) -> None:
+    rate, later = db.first(
+        f"SELECT avg({label}) FILTER (time <= $last), count({label}) FILTER (time > $last) FROM {log.sql}", last=last
+    )
+    if (rate or 0) * later > _TOO_MANY_TO_MISS_BY_CHANCE:
+        raise UserError(
+            f"{other.origin}: ends at {last}, though about {rate * later:,.0f} of the {later:,} later events should "
+            f"have an outcome. If it was exported before the events were, export it again or set `until: {last}`. "
+            "If there truly were none, set `until` to the end of the events."
+        )
