@@ -1,5 +1,6 @@
 """Drafts a whole job file, with its reasons as comments."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -9,8 +10,10 @@ from typing import Any
 from funnelrank.errors import UserError, listing
 from funnelrank.features.encoding import Encoder, require_columns
 from funnelrank.features.fit import fit_features
+from funnelrank.features.label_means import label_statistics
 from funnelrank.intake.draft_features import DraftFeatures, draft_features
 from funnelrank.intake.draft_tasks import DraftTask, draft_task, parent_of, split_label
+from funnelrank.intake.findings import Finding, noting, worst_first
 from funnelrank.intake.leaks import suspects
 from funnelrank.intake.partitions import calendar
 from funnelrank.intake.profile import Profile, profile_columns
@@ -19,6 +22,7 @@ from funnelrank.job.syntax import inline
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.storage import locate
 
+log = logging.getLogger(__name__)
 _VALID_SHARE = 0.15
 # Those that GAUC is usually measured within, the most usual first.
 _GROUPS = ("user|uid", "member|customer|visitor|viewer|account", "session|request|query|search", "device")
@@ -50,10 +54,17 @@ def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
         return "\n".join(lines) + "\n"
 
     job = load_job(parse_job(text(), "the draft"))
-    encoding = fit_features(job, manifest)
-    for name, evidence in suspects(job, encoding, Encoder(encoding, job.graph).sample(manifest)).items():
-        features.suspect(name, evidence)
-    return text()
+    refusals: list[Finding] = []
+    with noting(refusals, "label"):
+        label_statistics(job, manifest)
+    with noting(refusals, "schema"):
+        encoding = fit_features(job, manifest)
+        for name, evidence in suspects(job, encoding, Encoder(encoding, job.graph).sample(manifest)).items():
+            features.suspect(name, evidence)
+    messages = [f"Mend this before you train: {each.message}" for each in worst_first(refusals)]
+    for message in messages:  # the draft usually goes to a file, unread
+        log.warning("%s", message)
+    return "".join(f"# {_one_line(message)}\n" for message in messages) + text()
 
 
 def _draft_sections(
@@ -66,7 +77,7 @@ def _draft_sections(
     features = draft_features({name: each for name, each in profiles.items() if name not in {*columns, *refused}})
     features.left_out |= refused
     entries = {name: _task_entry(task, parent_of(name, tasks)) for name, task in tasks.items()}
-    return len(next(iter(profiles.values())).lengths), features, entries
+    return max(len(each.lengths) for each in profiles.values()), features, entries
 
 
 def _feature_lines(features: DraftFeatures) -> Iterator[str]:
@@ -135,7 +146,7 @@ def _data_lines(path: str, days: list[dict[str, str]], features: DraftFeatures) 
         yield _line("valid", _sources(path, days[-held:]), f"the last {held} of {len(days)} days")
     else:
         yield _line("train", path)
-        yield "  # valid: there are no daily partitions to hold out. Name other files, to stop at the best checkpoint."
+        yield "  # valid: there are no daily partitions, so a small share of the rows is held out."
     ids = [name for name, spec in features.kept.items() if spec["type"] == "id" and "optional" not in spec]
     named = (name for words in _GROUPS for name in ids if re.search(rf"(^|[._])({words})[._]?(id|key|hash)?$", name))
     if group := next(named, None):

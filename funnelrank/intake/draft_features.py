@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from funnelrank.features.key_counts import buckets_for
+from funnelrank.features.padding import find_padding
+from funnelrank.intake.draft_text import is_prose, split_text
 from funnelrank.intake.profile import Profile
-from funnelrank.intake.tables import buckets_for
 from funnelrank.intake.times import holds_absolute_times
 
 _ID_NAME = re.compile(r"(^|[._ ])(id|ids|uid|uuid|guid|key|hash|sku)$|(user|item|video|session|product)id$", re.I)
@@ -35,12 +38,13 @@ class DraftFeatures:
 
 
 def draft_features(profiles: dict[str, Profile]) -> DraftFeatures:
-    draft = DraftFeatures()
-    for name, profile in profiles.items():
-        if reason := _useless(profile):
+    draft, profiles, reading = DraftFeatures(), dict(profiles), {}
+    for name in profiles:
+        profiles[name], reading[name] = _as_read(profiles[name])
+        if reason := _useless(profiles[name]):
             draft.left_out[name] = reason
         else:
-            draft.kept[name] = {"type": _type_of(profile)}
+            draft.kept[name] = {"type": _type_of(profiles[name])}
     ids = [profiles[name] for name, spec in draft.kept.items() if spec["type"] == "id" and not profiles[name].is_list]
     for history in [profiles[name] for name, spec in draft.kept.items() if spec["type"] != "vector"]:
         if history.is_list and (item := _item_of(history, ids)):
@@ -51,9 +55,20 @@ def draft_features(profiles: dict[str, Profile]) -> DraftFeatures:
             distinct = max(each.distinct for each in sharing)
             spec["buckets"] = buckets_for(distinct)
             draft.notes[name] = f"about {distinct:,} ids"
-        if profiles[name].optional:
-            spec["optional"] = True
+        spec |= reading[name] | ({"optional": True} if profiles[name].optional else {})
     return draft
+
+
+def _as_read(profile: Profile) -> tuple[Profile, dict[str, Any]]:
+    """The column once it is split and its padding is dropped, and the keys that ask for that."""
+    keys: dict[str, Any] = {}
+    if len(profile.items) and (split := split_text(profile)):
+        profile, keys["split"] = split
+    holds_keys = profile.is_list and profile.kind in ("integers", "text")
+    if holds_keys and (pad := find_padding(profile.lengths, profile.items)) is not None:
+        is_item = pc.not_equal(profile.items, pa.scalar(pad, profile.items.type))
+        profile, keys["pad"] = profile.keeping(np.asarray(is_item)), pad
+    return profile, keys
 
 
 def _useless(profile: Profile) -> str | None:
@@ -88,6 +103,8 @@ def _type_of(profile: Profile) -> str:
         return "category"
     if _ID_NAME.search(profile.name):
         return "id"
+    if is_prose(profile):
+        return "text"
     if profile.kind == "text" or profile.is_list or _CODE_NAME.search(profile.name) or _are_codes(*profile.counted):
         return "category" if profile.distinct <= _MOST_CATEGORIES else "id"
     return "number"

@@ -25,16 +25,16 @@ def count_funnel(job: Job, sample: Batch) -> dict[str, dict[str, Any]]:
     return funnel
 
 
-def one_class(job: Job, key: str, sample: Batch, is_whole: bool) -> Iterator[Finding]:
-    """An error where it is sure and leaves nothing to learn. In a sample, a rare event may only be unseen."""
+def one_class(job: Job, valid: Batch, is_whole: bool) -> Iterator[Finding]:
+    """Of validation. In training it is an error, which fitting raises."""
     for at, (name, task) in enumerate(job.tasks.items()):
-        if len(values := np.unique(_counted(sample, at))) < 2:
+        if len(values := np.unique(_counted(valid, at))) < 2:
             found = f"only the label {values[0]:g}" if len(values) else "no row that counts"
             yield Finding(
-                "error" if is_whole and key == "data.train" else "warning",
+                "warning",
                 "label",
-                f'task "{name}" has {found} in {len(sample):,} {"" if is_whole else "sampled "}rows of {key}. Check '
-                f'column "{task.label.column}", and what tasks.{name} says of it.',
+                f'task "{name}" has {found} in {len(valid):,} {"" if is_whole else "sampled "}rows of data.valid. '
+                f'Check column "{task.label.column}", and what tasks.{name} says of it.',
             )
 
 

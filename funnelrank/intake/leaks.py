@@ -48,7 +48,7 @@ def suspects(job: Job, encoding: Encoding, sample: Batch) -> dict[str, str]:
         if view.feature.name not in found and (evidence := search.plain_evidence(view)):
             found[view.feature.name] = evidence
     found = dict(search.beyond_the_others(set(found))) | found
-    trusted = {feature.name for feature in encoding.features if getattr(job.features[feature.source], "trusted", 0)}
+    trusted = {feature.name for feature in encoding.features if job.features[feature.source].trusted}
     return {name: evidence for name, evidence in found.items() if name not in trusted}
 
 

@@ -1,6 +1,6 @@
 """A sample of every column of a dataset, for which there is no job yet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from funnelrank.intake.signals import distinct_in_all
+from funnelrank.features.key_counts import distinct_in_all
 from funnelrank.parquet.columns import (
     BadColumn,
     as_keys,
@@ -29,6 +29,7 @@ from funnelrank.parquet.selection import Selection
 
 Kind = Literal["integers", "floats", "text", "time"]
 _CELLS_FOR_A_LIST = 16
+_MOST_THINNING = 8
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Profile:
     """Each sampled row's count of values. What is missing is no value."""
     items: pa.Array
     share: float
-    """The sample's share of all rows."""
+    """The sample's share of all rows. A column of long lists has fewer of them than the others."""
 
     @cached_property
     def counted(self) -> tuple[pa.Array, np.ndarray]:
@@ -60,6 +61,11 @@ class Profile:
         rows = np.full(len(self.lengths), missing)
         rows[owners(self.lengths)] = values
         return rows
+
+    def keeping(self, kept: np.ndarray) -> "Profile":
+        """With only some of the items."""
+        lengths = np.bincount(owners(self.lengths)[kept], minlength=len(self.lengths))
+        return replace(self, lengths=lengths, items=self.items.filter(kept))
 
     def places_in(self, values: pa.Array) -> np.ndarray:
         """Each item's place among `values`, or -1."""
@@ -80,18 +86,24 @@ def profile_columns(manifest: Manifest) -> tuple[dict[str, Profile], dict[str, s
         return {}, refused
     listed = {name for name in kinds if any(map(is_list, stored[name].values()))}
 
-    def transform(rows: pa.RecordBatch) -> pa.RecordBatch:
-        return pa.record_batch({name: _as_lists(name, kind, rows[name]) for name, kind in kinds.items()})
+    def transform(rows: pa.RecordBatch) -> dict[str, pa.Array]:
+        return {name: _as_lists(name, kind, _thinned(name, rows[name])) for name, kind in kinds.items()}
 
     reader = Reader(manifest, Selection(dict.fromkeys(kinds, "init"), kinds), transform)
-    table = pa.Table.from_batches(read_sample(reader, len(kinds) + _CELLS_FOR_A_LIST * len(listed)))
-    profiles = {}
+    chunks, profiles = list(read_sample(reader, len(kinds) + _CELLS_FOR_A_LIST * len(listed))), {}
     for name, kind in kinds.items():
-        lists = as_lists(name, table[name].combine_chunks())
-        kind, items = _whole(kind, lists.items)
+        lists = as_lists(name, pa.concat_arrays([chunk.pop(name) for chunk in chunks]))
+        (kind, items), share = _whole(kind, lists.items), len(lists.lengths) / manifest.rows
         optional = len(stored[name]) < len(manifest.schemas)
-        profiles[name] = Profile(name, kind, name in listed, optional, lists.lengths, items, len(table) / manifest.rows)
+        profiles[name] = Profile(name, kind, name in listed, optional, lists.lengths, items, share)
     return profiles, refused
+
+
+def _thinned(name: str, column: pa.Array) -> pa.Array:
+    """Counting a list's items takes several times their memory, and fewer rows tell as much."""
+    if not (is_list(column.type) and len(column)):
+        return column
+    return column[:: min(int(as_lists(name, column).lengths.mean()) // _CELLS_FOR_A_LIST + 1, _MOST_THINNING)]
 
 
 def _kind(name: str, stored: list[pa.DataType]) -> Kind:

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from funnelrank.features.encoding import NO_FEATURES, Encoder, measuring_encoder
-from funnelrank.features.fit import fit_encoding, fit_features
-from funnelrank.features.label_means import require_labels
+from funnelrank.features.encoding import NO_FEATURES, Encoder, Encoding, measuring_encoder
+from funnelrank.features.fit import fit_features, fit_with_sample
+from funnelrank.features.label_means import label_statistics, require_labels
 from funnelrank.intake import features, footers, funnel, tables
 from funnelrank.intake.findings import Finding, noting, worst_first
 from funnelrank.intake.leaks import find_leaks
@@ -45,28 +45,31 @@ def _check_labels(job: Job, train: Manifest, valid: Manifest | None, report: _Re
         require_labels(job, train)
         sample = Encoder(NO_FEATURES, job.graph, job.data.weight).sample(train)
         report.funnel, report.data["train"]["sampled"] = funnel.count_funnel(job, sample), len(sample)
-        report.findings += funnel.one_class(job, "data.train", sample, len(sample) == train.rows)
         report.findings += funnel.orphans(job, report.funnel)
         if valid:
             sample = measuring_encoder(job, NO_FEATURES, valid).sample(valid)
             report.data["valid"]["sampled"] = len(sample)
-            report.findings += funnel.one_class(job, "data.valid", sample, len(sample) == valid.rows)
+            report.findings += funnel.one_class(job, sample, len(sample) == valid.rows)
+        label_statistics(job, train)
         return True
     return False
 
 
 def _check_features(job: Job, train: Manifest, valid: Manifest | None, labelled: bool, findings: list[Finding]) -> None:
-    encoding = fit_features(job, train)
+    encoding = _fit_as_train_does(job, train, findings) if labelled else fit_features(job, train)
     findings += tables.large_tables(encoding)
     encoder = Encoder(tables.without_collisions(encoding), job.graph if labelled else None)
     sample = encoder.sample(train)
     share = len(sample) / train.rows
     findings += [*features.empty_features(encoding, sample), *tables.small_tables(encoding, sample, share)]
-    if labelled:
-        findings += find_leaks(job, encoding, sample)
     if valid:
         held_out = encoder.sample(valid)
         findings += [*features.shifts(encoding, sample, held_out), *features.shared_rows(sample, held_out, share)]
-    needs_more = job.data.negative_sampling or any(each.type == "leaves" for each in job.features.values())
-    if labelled:  # what else `train` would refuse
-        choose_order(job, train, fit_encoding(job, train) if needs_more else encoding)
+
+
+def _fit_as_train_does(job: Job, train: Manifest, findings: list[Finding]) -> Encoding:
+    encoding, sample = fit_with_sample(job, train)
+    findings += find_leaks(job, encoding, sample)
+    with noting(findings, "schema"):
+        choose_order(job, train, encoding)
+    return encoding

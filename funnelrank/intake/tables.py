@@ -1,6 +1,5 @@
 """Tables that are too small for their keys, or too large for the machine."""
 
-import math
 import os
 from collections.abc import Iterator
 
@@ -8,27 +7,18 @@ import numpy as np
 
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
+from funnelrank.features.key_counts import MOST_ROWS, buckets_for, distinct_in_all
 from funnelrank.features.keymaps import UNKNOWN, Hashed, Vocabulary
 from funnelrank.intake.findings import Finding
-from funnelrank.intake.signals import distinct_in_all
 
-_MOST_ROWS = 2**31 - 1
 _MOST_COLLIDING = 0.25
 _MOST_UNKNOWN = 0.05
-_CHEAP_ROWS = 2_000_000
-
-
-def buckets_for(ids: int) -> int:
-    """Twenty rows for each id while that is cheap, and never fewer than four; rounded up to one digit."""
-    rows = max(min(20 * ids, _CHEAP_ROWS), 4 * ids, 1000)
-    unit = 10 ** (len(str(rows)) - 1)
-    return min(math.ceil(rows / unit) * unit, _MOST_ROWS)
 
 
 def without_collisions(encoding: Encoding) -> Encoding:
     """With the largest tables there can be, so that a sample's row numbers stand for its ids."""
     tables = {
-        name: table.model_copy(update={"rows": _MOST_ROWS}) if isinstance(table, Hashed) else table
+        name: table.model_copy(update={"rows": MOST_ROWS}) if isinstance(table, Hashed) else table
         for name, table in encoding.tables.items()
     }
     return encoding.model_copy(update={"tables": tables})

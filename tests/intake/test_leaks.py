@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import funnelrank
+from funnelrank import UserError
 from funnelrank.job import syntax
 from tests.logs import small_job, write
 
@@ -37,6 +38,7 @@ OUTCOMES = {
     "a left join": ("x", pa.array(np.ones(ROWS), mask=~BUY), "number", "at rest unless"),
     "an order's id": ("x", np.where(BUY, np.arange(ROWS), -1), "id", "at rest unless"),
     "a basket": ("x", [[1, 2] if each else [] for each in BUY], "category", "the length of it is at rest"),
+    "a review": ("x", pa.array(np.full(ROWS, "fits well"), mask=~BUY), "text", "at rest unless"),
     "a review's vector": ("x", [[0.5, 1.5] if each else None for each in BUY], "vector", "whether it has a value"),
     "a history joined late": ("x", np.where(CLICK, ITEM, 999)[:, None].tolist(), HISTORY, "holds the row's item"),
     "what the label was cut from": (
@@ -83,6 +85,25 @@ def test_a_price_may_settle_an_amount_that_has_a_parent(tmp_path):
     assert leaks(tmp_path, "price", 2 * LENGTH, "number", tasks=tasks, features={"price": "number"}) == []
 
 
+def test_train_refuses_outcomes_and_names_them_all_unless_they_are_trusted(tmp_path):
+    write({"user": USER, "click": CLICK, "bought": BUY, "stat_a": CLICK * 2.0}, tmp_path / "train" / "a")
+    features = {"user": "id", "bought": {"type": "category"}, "stats": {"type": "number", "columns": "stat_*"}}
+    job = small_job(tmp_path, features=features, tasks={"click": {"label": "click"}}, train={"batch_size": 4096})
+    with pytest.raises(UserError, match=r'"bought" seems to be an outcome.*Also suspect: "stat_a"'):
+        funnelrank.train(job)
+    with pytest.raises(UserError, match=r"features.stats.trusted: true.$"):
+        funnelrank.train(job, ["features.bought.trusted=true"])
+    assert not (tmp_path / "run").exists()
+    assert funnelrank.train(job, ["features.bought.trusted=true", "features.stats.trusted=true"])["rows"] == ROWS
+
+
+def test_a_suspect_is_taken_in_by_removing_its_hash_sign(tmp_path):
+    draft = funnelrank.init(write({"user": USER, "click": CLICK, "bought": BUY}, tmp_path / "a"), labels=["click"])
+    job = syntax.parse(draft.replace("# bought:", "bought:"))
+    assert "bought" in job["features"] and "bought" not in syntax.parse(draft)["features"]
+    assert funnelrank.check(job)["findings"] == []
+
+
 def suspects(draft):
     return set(re.findall(r"^  # (\w+): +{.*trusted: true}  # ", draft, re.M))
 
@@ -93,6 +114,15 @@ def test_kuairand_loses_its_outcomes_and_no_other_column(real_data):
         *("is_follow", "is_comment", "is_forward", "is_hate", "is_profile_enter", "long_view"),
         *("play_time_ms", "profile_stay_time", "comment_stay_time"),
     }
+
+
+@pytest.mark.slow
+def test_kuairands_draft_trains_unedited_to_an_honest_auc(real_data, tmp_path):
+    job = syntax.parse(funnelrank.init(real_data / "kuairand" / "train", labels=["is_click", "is_like"]))
+    funnelrank.train(job, [f"run.dir={tmp_path}"])
+    auc = funnelrank.evaluate(tmp_path, real_data / "kuairand" / "test")["tasks"]["is_click"]["auc"]
+    print(auc)
+    assert 0.73 < auc < 0.80
 
 
 def test_kuairands_play_time_is_found_without_its_name(real_data, tmp_path):
