@@ -29,10 +29,9 @@ def _as_importance(result: Mapping[str, Any]) -> None:
     features = result["features"]
     printing.as_line(f"{result['rows']:,} rows. What each metric loses without the feature, ± its 95% interval.")
     for task, metrics in next(iter(features.values()))["tasks"].items():
-        lines = [
-            [name, _table(name, each), *(_loss(each["tasks"][task][key]) for key in metrics)]
-            for name, each in features.items()
-        ]
+        losses = {name: list(each["tasks"][task].values()) for name, each in features.items()}
+        names = sorted(losses, key=lambda name: [-each["loss"] for each in losses[name]])
+        lines = [[name, _table(name, features[name]), *map(_loss, losses[name])] for name in names]
         values = ", ".join(f"{key} {printing.cell(each['value'])}" for key, each in metrics.items())
         printing.as_line(f"\n{task}: {values or 'no row counts'}")
         printing.as_table(["feature", "table", *metrics], lines)

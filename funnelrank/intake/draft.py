@@ -14,10 +14,12 @@ from funnelrank.features.label_means import label_statistics
 from funnelrank.intake.draft_features import DraftFeatures, draft_features
 from funnelrank.intake.draft_tasks import DraftTask, draft_task, parent_of, split_label
 from funnelrank.intake.findings import Finding, noting, worst_first
+from funnelrank.intake.footers import footer_findings, scan_job
 from funnelrank.intake.leaks import suspects
 from funnelrank.intake.partitions import calendar
 from funnelrank.intake.profile import Profile, profile_columns
 from funnelrank.job.load import load_job, parse_job
+from funnelrank.job.schema import Job
 from funnelrank.job.syntax import inline
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.storage import locate
@@ -53,18 +55,29 @@ def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
         ]
         return "\n".join(lines) + "\n"
 
-    job = load_job(parse_job(text(), "the draft"))
-    refusals: list[Finding] = []
-    with noting(refusals, "label"):
-        label_statistics(job, manifest)
-    with noting(refusals, "schema"):
-        encoding = fit_features(job, manifest)
-        for name, evidence in suspects(job, encoding, Encoder(encoding, job.graph).sample(manifest)).items():
-            features.suspect(name, evidence)
+    # The number of epochs only keeps any rows from being held out.
+    outcomes, refusals = _examine(load_job(parse_job(text(), "the draft"), ["train.epochs=1"]), manifest)
+    for name, evidence in outcomes.items():
+        features.suspect(name, evidence)
     messages = [f"Mend this before you train: {each.message}" for each in worst_first(refusals)]
     for message in messages:  # the draft usually goes to a file, unread
         log.warning("%s", message)
     return "".join(f"# {_one_line(message)}\n" for message in messages) + text()
+
+
+def _examine(job: Job, rows: Manifest) -> tuple[dict[str, str], list[Finding]]:
+    """The suspects, and what else `train` would refuse. `rows` serve where the job's own sources are refused."""
+    found: dict[str, str] = {}
+    findings: list[Finding] = []
+    with noting(findings, "files"):
+        job, rows, valid = scan_job(job)
+        findings += footer_findings(job, rows, valid)
+    with noting(findings, "label"):
+        label_statistics(job, rows)
+    with noting(findings, "schema"):
+        encoding = fit_features(job, rows)
+        found = suspects(job, encoding, Encoder(encoding, job.graph).sample(rows))
+    return found, [each for each in findings if each.level == "error"]
 
 
 def _draft_sections(

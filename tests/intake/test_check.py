@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -78,7 +79,7 @@ def test_missing_days(logs):
     shutil.rmtree(day(logs, 2))
     assert "data.train has no rows for 2026-01-02." in found(logs)
     asked = f"data.train={{path: {logs / 'train'}, where: {{dt: [2025-12-31, 2026-01-04]}}}}"
-    assert "no rows for 2025-12-31, 2026-01-02." in found(logs, asked)
+    assert re.match("error files: .*no files: dt=2025-12-31, dt=2026-01-02.", found(logs, asked))
 
 
 def test_a_missing_hour(tmp_path, days):
@@ -92,7 +93,7 @@ def test_unfinished_partitions(logs):
     for number in (1, 2, 3):
         (day(logs, number) / "_SUCCESS").touch()
     (day(logs, 1) / "_temporary").mkdir()
-    assert f"may not have finished {day(logs, 1)}, {day(logs, 4)}:" in found(logs)
+    assert re.match(f"error files: .*being written: {day(logs, 1)}.*{day(logs, 4)}", found(logs))
     assert found(logs, f"data.train={{path: {logs / 'train'}, require_success: true}}").startswith("error files")
 
 

@@ -95,11 +95,19 @@ def test_the_last_day_is_held_out_and_the_draft_passes_its_check(draft):
 
 
 def test_days_may_be_partitioned_by_year_month_and_day(tmp_path):
-    for month, day in ((4, 29), (4, 30), (5, 1), (5, 9), (5, 10)):
+    for month, day in ((4, 29), (4, 30), (5, 1), (5, 2), (5, 3)):
         write(funnel(100, day), tmp_path / "year=2026" / f"month={month}" / f"day={day}" / "a")
     data = load_job(syntax.parse(funnelrank.init(tmp_path, labels=["click"]))).resolved()["data"]
     assert scan_data(data["train"]).rows == 400
-    assert [file.partition["day"] for file in scan_data(data["valid"]).files] == ["10"]
+    assert [file.partition["day"] for file in scan_data(data["valid"]).files] == ["3"]
+
+
+def test_a_missing_day_is_named_and_outcomes_are_still_left_out(tmp_path):
+    for day in (1, 2, 4, 5):
+        write(funnel(500, day), tmp_path / f"dt=2026-05-0{day}" / "a")
+    draft = funnelrank.init(tmp_path, labels=["click"])
+    assert re.match("# Mend this before you train: .*dt=2026-05-03.*allow_gaps", draft)
+    assert "buy" not in syntax.parse(draft)["features"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +133,7 @@ def test_a_label_may_be_a_threshold(tmp_path, label, least):
     job = syntax.parse(funnelrank.init(file, labels=[label]))
     assert list(job["tasks"].values()) == [{"label": {"column": "stars", "at_least": least}}]
     assert "stars" not in job["features"]
-    assert [each["events"] for each in funnelrank.check(job)["funnel"].values()] == [40]
+    assert [each["events"] for each in funnelrank.check(job, ["train.epochs=1"])["funnel"].values()] == [40]
 
 
 @pytest.mark.parametrize("suffix", ["", ".parquet"])
