@@ -6,10 +6,12 @@ from pydantic import TypeAdapter
 
 from funnelrank.errors import UserError
 from funnelrank.job.load import checked
-from funnelrank.runs import documents
 from funnelrank.runs.checkpoints import Saved
+from funnelrank.runs.documents import Format
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.fusion import Fusion
+
+FUSION = Format(2, checksum_since=2)
 
 
 class StaleFusion(UserError):
@@ -17,13 +19,13 @@ class StaleFusion(UserError):
 
 
 def write_fusion(run: RunFolder, checkpoint: Saved, fusion: Fusion, result: dict[str, Any]) -> None:
-    documents.write(run.fusion, {"checkpoint": _identity(checkpoint), **result, "fusion": fusion.model_dump()}, None)
+    FUSION.write(run.fusion, {"checkpoint": _identity(checkpoint), **result, "fusion": fusion.model_dump()}, None)
 
 
 def read_fusion(run: RunFolder, checkpoint: Saved) -> Fusion | None:
     if not run.fusion.is_file():
         return None
-    stored = documents.read(run.fusion)
+    stored = FUSION.read(run.fusion)
     if stored.get("checkpoint") != _identity(checkpoint):
         raise StaleFusion(
             f"{run.fusion}: was fitted on another checkpoint than the run's best, which is now at step "

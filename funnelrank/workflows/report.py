@@ -3,10 +3,11 @@
 from funnelrank.errors import UserError
 from funnelrank.evaluation.importance import IMPORTANCE
 from funnelrank.evaluation.report.page import Facts, render
-from funnelrank.runs import documents
-from funnelrank.runs.folder import RunFolder
+from funnelrank.runs.folder import SUMMARY, RunFolder
 from funnelrank.runs.journal import read_journal
+from funnelrank.serving.fusion_file import FUSION
 from funnelrank.storage import locate
+from funnelrank.storage.outputs import opens_with, require_own_file
 from funnelrank.workflows.held_out import PathLike
 
 
@@ -16,9 +17,10 @@ def report(run: PathLike, *, out: PathLike) -> None:
     job = folder.job()
     if file.is_folder() or not file.name.lower().endswith((".html", ".htm")):
         raise UserError(f"--out: {file} is not the name of a page. Name a file that ends in .html.")
+    require_own_file(file, "a report", opens_with(" · funnelrank</title>"))
     saved = folder.checkpoints.latest()
-    summary, fused = (documents.read(each) if each.is_file() else None for each in (folder.summary, folder.fusion))
-    importance = IMPORTANCE.read(folder.importance) if folder.importance.is_file() else None
+    stored = ((SUMMARY, folder.summary), (FUSION, folder.fusion), (IMPORTANCE, folder.importance))
+    summary, fused, importance = (form.read(each) if each.is_file() else None for form, each in stored)
     best_step = saved.progress.best_step if saved else None
     facts = Facts(folder.root.name, job, read_journal(folder.metrics), summary, best_step, fused, importance)
     file.write_text(render(facts))

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -16,7 +15,9 @@ from funnelrank.job.score import Score
 from funnelrank.job.tasks import Task
 from funnelrank.serving.calibration import fit_calibration
 from funnelrank.serving.fitting import _set_aside, fit_fusion
+from funnelrank.serving.fusion_file import FUSION
 from funnelrank.serving.trees import boost, fit_trees
+from funnelrank.storage import locate
 from tests.evaluation import oracles
 from tests.logs import write
 from tests.serving.runs import predicted
@@ -153,11 +154,12 @@ def test_any_ranking_metric_can_be_fitted_to(metric):
 
 
 def test_a_score_that_was_fitted_to_another_checkpoint_is_refused(bundle, run, held_out, tmp_path):
-    stored = json.loads((bundle.parent / "run/fusion.json").read_text())
+    stored = FUSION.read(locate(bundle.parent / "run/fusion.json"))
     stored["checkpoint"]["step"] -= 1
-    (run / "fusion.json").write_text(json.dumps(stored))
+    FUSION.write(locate(run / "fusion.json"), stored)
     with pytest.raises(UserError, match="was fitted on another checkpoint"):
         funnelrank.predict(run, held_out[1], out=tmp_path / "out.parquet")
+    assert "score" not in funnelrank.evaluate(run, write(held_out[0][:100], tmp_path / "few.parquet"))
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,12 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     for seed, part in enumerate(("train", "valid")):
-        write(funnel(1280, seed).rename_columns({"colour": FEATURE}), folder / part / "a.parquet")
+        rows = funnel(1280, seed)
+        rows = rows.filter(rows["user"].to_numpy() < 40) if part == "train" else rows
+        write(rows.rename_columns({"colour": FEATURE}), folder / part / "a.parquet")
     job = small_job(
         folder,
-        data={"valid": str(folder / "valid")},
+        data={"valid": str(folder / "valid"), "group": "user"},
         features={"user": {"type": "id", "buckets": 1000}, FEATURE: {"type": "category"}, "price": {"type": "number"}},
         tasks={
             "click": {"label": "click"},
@@ -70,6 +72,11 @@ def test_a_browser_shows_every_part_and_names_stay_text(trained, browser):
     second_step = page.locator(".funnel li li .task").first.inner_text()
     assert second_step.startswith(TASK)
     assert f"{clicks} rows" in second_step and f"happen: {buys}" in second_step
+    assert "ndcg@10" in second_step
+    new = sum(valid["user"].to_numpy() >= 40)
+    by_user = page.locator("figure", has_text=f"user: new in {new / 1280:.1%} of the rows").inner_text()
+    assert re.search(rf"click, unseen\s+{new}\s", by_user)
+    assert f"{TASK}.joint_gauc" in page.locator("figure", has_text="The score, and each prediction").inner_text()
     times = page.locator("section", has_text="Where the time went").inner_text()
     assert re.search(r"data.*lookup.*dense.*validation.*checkpoints", times, re.DOTALL)
 
@@ -86,6 +93,15 @@ def test_a_run_in_progress_has_a_page(trained, browser, tmp_path, lines):
     page = opened(browser, tmp_path / "page.html")
     assert page.locator("#status").inner_text() == f"Not finished: logged up to step {5 * lines}."
     assert page.locator("svg").count() == (4 if lines else 0)
+
+
+def test_a_report_replaces_only_a_report(trained, tmp_path):
+    for _ in range(2):
+        funnelrank.report(trained / "run", out=tmp_path / "page.html")
+    (mine := tmp_path / "index.html").write_text("<title>My notes on funnelrank</title>")
+    with pytest.raises(UserError, match="exists, and is not a report"):
+        funnelrank.report(trained / "run", out=mine)
+    assert "My notes" in mine.read_text()
 
 
 def test_mistakes_are_refused(trained, tmp_path):

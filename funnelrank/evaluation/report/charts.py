@@ -69,6 +69,24 @@ class Ranking:
         return [(name, text, 100 * value / longest if value > 0 else 0) for name, text, value in self.entries]
 
 
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: list[str]
+    cells: list[list[str]]
+    """Each row is a name, and then numbers."""
+
+
+def table(title: str, lines: Mapping[str, Mapping[str, float | None]]) -> Table:
+    """A column that has no value is left out."""
+    keys = list(dict.fromkeys(key for line in lines.values() for key, value in line.items() if value is not None))
+
+    def text(value: float | None) -> str:
+        return "" if value is None else f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4f}"
+
+    return Table(title, ["", *keys], [[name, *(text(line.get(key)) for key in keys)] for name, line in lines.items()])
+
+
 def chart(title: str, x: str, y: str, series: Mapping[str, Iterable[Point]], *, diagonal: bool = False) -> list[Chart]:
     """The chart, in a list that is empty when there is nothing to draw. A point with no value is left out."""
     known = {name: [point for point in points if point[1] is not None] for name, points in series.items()}

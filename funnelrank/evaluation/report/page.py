@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from rich.filesize import decimal
 
-from funnelrank.evaluation.report.charts import Bars, Chart, Point, Ranking, chart
+from funnelrank.evaluation.report.charts import Bars, Chart, Point, Ranking, Table, chart, table
 from funnelrank.job import syntax
 from funnelrank.job.schema import Job
 
@@ -17,6 +17,7 @@ _HEADLINE = {"binary": "auc", "rate": "logloss", "amount": "rmse"}
 _NEEDS_VALID = "Drawn from a validation, and there has been none. It needs data.valid."
 _NOT_LOGGED = "Nothing has been logged yet."
 _MOST_FEATURES = 20
+_BY_PART = ("rows", "auc", "gauc", "ndcg@10", "logloss", "rmse", "calibration")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Facts:
 @dataclass(frozen=True)
 class _Section:
     title: str
-    figures: list[Chart] | list[Bars] | list[Ranking]
+    figures: list[Chart] | list[Bars] | list[Ranking] | list[Table]
     about: str
     when_empty: str
 
@@ -62,6 +63,12 @@ def _sections(facts: Facts, shown: Line) -> list[_Section]:
     return [
         _Section("Learning curves", _learning(job, lines), "Training loss, and data.valid's metrics.", _NOT_LOGGED),
         _Section("ROC and calibration", _ranking(curves), at_step, _NEEDS_VALID),
+        _Section(
+            "Users and items that training did and did not see",
+            _seen(shown.get("valid", {}).get("seen", {})),
+            at_step,
+            "Drawn from a validation. It needs data.valid, and data.group or an item's id.",
+        ),
         _importance(job, facts.importance),
         _Section(
             "Loss weights and gradient conflict",
@@ -74,6 +81,12 @@ def _sections(facts: Facts, shown: Line) -> list[_Section]:
             _gates(lines),
             "Each gate's mean weights on the last batch that was logged.",
             "This structure has no gates." if lines else _NOT_LOGGED,
+        ),
+        _Section(
+            "The score",
+            [table("The score, and each prediction alone", facts.fused["measured"])] if facts.fused else [],
+            f"On the {facts.fused['measured_rows']:,} rows that it was not fitted on." if facts.fused else "",
+            "There is none. The fuse command makes it.",
         ),
         _Section(
             "The score's weights",
@@ -98,7 +111,8 @@ def _learning(job: Job, lines: list[dict[str, Any]]) -> list[Chart]:
     charts = []
     for name, task in job.tasks.items():
         metric = _HEADLINE[task.kind]
-        valid = {key: _over_steps(lines, "valid", "tasks", name, key) for key in (metric, f"joint_{metric}")}
+        keys = [metric, f"joint_{metric}", *(("gauc", "ndcg@10") if task.kind == "binary" else ())]
+        valid = {key: _over_steps(lines, "valid", "tasks", name, key) for key in keys}
         charts += chart(f"{name}: training", "step", "loss", {"loss": _over_steps(lines, "loss", name)})
         charts += chart(f"{name}: validation", "step", metric, valid)
     return charts
@@ -111,6 +125,20 @@ def _ranking(curves: Mapping[str, Mapping[str, list[Point]]]) -> list[Chart]:
         tenths = {"tenths of the rows": each["calibration"]}
         charts += chart(f"{name}: calibration", "mean prediction", "mean label", tenths, diagonal=True)
     return charts
+
+
+def _seen(by_column: Mapping[str, Any]) -> list[Table]:
+    tables = []
+    for column, parts in by_column.items():
+        seen, unseen = parts["seen"], parts["unseen"]
+        lines = {
+            f"{name}, {which}": {key: part["tasks"][name].get(key) for key in _BY_PART}
+            for name in seen["tasks"]
+            for which, part in (("seen", seen), ("unseen", unseen))
+        }
+        share = unseen["rows"] / max(seen["rows"] + unseen["rows"], 1)
+        tables.append(table(f"{column}: new in {share:.1%} of the rows", lines))
+    return tables
 
 
 def _importance(job: Job, measured: Mapping[str, Any] | None) -> _Section:
@@ -152,7 +180,7 @@ def _search(curve: list[dict[str, Any]]) -> list[Chart]:
             for point in sorted(curve, key=lambda point: point["mean"])
         }
         series = {key: [(share, best[share][key]) for share in sorted(best)] for key in [*curve[0]["metrics"], "mean"]}
-        charts += chart(name, "share of the weights", "auc", series)
+        charts += chart(name, "share of the weights", "metric", series)
     return charts
 
 
