@@ -14,6 +14,24 @@ from funnelrank.parquet.columns import owners
 _CELLS_IN_CACHE = 2**16
 
 
+class Columns:
+    """Rows that are about to be encoded. It is read like a record batch, which would take longer to build than a
+    request's features take to encode. A `shared` column has one row, and a column that is in neither place is null."""
+
+    def __init__(self, arrays: Mapping[str, pa.Array], size: int, shared: Mapping[str, pa.Array] | None = None) -> None:
+        self._arrays, self._size, self._shared = arrays, size, shared or {}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, name: str) -> pa.Array:
+        if name in self._arrays:
+            return self._arrays[name]
+        if name in self._shared:
+            return self._shared[name].take(np.zeros(self._size, np.intp))
+        return pa.nulls(self._size)
+
+
 @dataclass(frozen=True)
 class Bags:
     """One feature's rows of its table: `lengths[0]` of them for the batch's first row, and so on."""
@@ -66,6 +84,7 @@ class Batch:
     ids: np.ndarray  # [singles, rows], int32
     numbers: np.ndarray  # [values + 3 * tasks + 1, rows], float32: `values`, `own`, `joint`, `orphan`, `weight`
     lists: Mapping[str, Bags]
+    """A list from a request's context has one row, which stands for all. Such a batch is scored, and never cut."""
     extras: Mapping[str, pa.Array]
     """Columns that no model reads: `group`, `request`, `key/COLUMN`, `keep/COLUMN` and `side/COLUMN`."""
 

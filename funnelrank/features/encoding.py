@@ -1,22 +1,22 @@
 """The fitted encoding, and the transform that applies it to rows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.batch import Batch, Columns
 from funnelrank.features.counts import Counts
 from funnelrank.features.coverage import Shares
 from funnelrank.features.hashing import hash_keys
 from funnelrank.features.keymaps import Stored, Table
 from funnelrank.features.labels import labels_of, read_targets
-from funnelrank.features.types.base import TYPES, Encoded, FeatureType, LookedUp, value_columns
+from funnelrank.features.types.base import TYPES, Encoded, FeatureType, Input, LookedUp, value_columns
 from funnelrank.features.types.sequence import History
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
@@ -63,6 +63,14 @@ class Encoding(Stored):
         return {name: at for at, name in enumerate(each.name for each in self.looked_up if each.lookup == "single")}
 
     @cached_property
+    def lists(self) -> list[str]:
+        return [each.name for each in self.looked_up if each.lookup != "single"]
+
+    @cached_property
+    def derived(self) -> list[FeatureType]:
+        return [feature for feature in self.features if feature.is_derived]
+
+    @cached_property
     def histories(self) -> list[History]:
         return [feature for feature in self.features if isinstance(feature, History)]
 
@@ -87,6 +95,13 @@ class Encoding(Stored):
 
 
 NO_FEATURES = Encoding(tables={}, features=[], label_means={}, negative_shares={})
+
+
+class Shared(NamedTuple):
+    """What is the same in all the rows that are being encoded, as one row."""
+
+    columns: Mapping[str, pa.Array]
+    features: Mapping[str, Encoded]
 
 
 @dataclass(frozen=True)
@@ -135,9 +150,25 @@ class Encoder:
         return {column: key for column, key, _ in self._needs}
 
     @cached_property
+    def required(self) -> set[str]:
+        return {column for column, _, optional in self._needs if not optional}
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        """What a request holds in each of its columns."""
+        inputs = dict.fromkeys(self.side, Input("number", False, 0.0))
+        for feature in self.encoding.features:
+            inputs |= {} if feature.name in self._held else feature.request_columns(self.encoding.tables)
+        return inputs
+
+    @cached_property
     def selection(self) -> Selection:
-        required = {column: key for column, key, optional in self._needs if not optional}
-        return Selection(self.columns | required, self.columns.keys() - required.keys(), trained=self.serving)
+        return self.selection_beside(frozenset())
+
+    def selection_beside(self, shared: frozenset[str]) -> Selection:
+        """For rows that can do without the `shared` columns."""
+        keys = self.columns | {column: key for column, key, optional in self._needs if not optional}
+        return Selection(keys, (keys.keys() - self.required) | shared, trained=self.serving)
 
     def reader(self, manifest: Manifest) -> Reader[Batch]:
         return Reader(self._typed(manifest), self.selection, self._encode)
@@ -161,7 +192,15 @@ class Encoder:
 
     def __call__(self, rows: pa.RecordBatch | pa.Table) -> Batch:
         """Encodes rows that are in memory. Their columns are found as a file's are."""
-        return self._encode(self.selection(rows))
+        return self.encode(self.selection.arrays(rows), len(rows), Shared({}, self._held))
+
+    def share(self, columns: Mapping[str, pa.Array]) -> Shared:
+        """Encodes, once, the features that read nothing but these columns of one row."""
+        row, tables = Columns(columns, 1), self.encoding.tables
+        for column in columns.keys() & self.side:
+            as_numbers(column, row[column])  # so that a fault in it is not put down to the other rows
+        whole = (each for each, reads in self._reads if reads <= columns.keys())
+        return Shared(columns, self._held | {each.name: each.encode(row, tables, {}) for each in whole})
 
     def _typed(self, manifest: Manifest) -> Manifest:
         labels = labels_of(self.graph).values() if self.graph else ()
@@ -173,33 +212,53 @@ class Encoder:
         )
 
     def _encode(self, rows: pa.RecordBatch) -> Batch:
-        weight = _weights(self.weight, rows[self.weight]) if self.weight else np.ones(len(rows), np.float32)
-        encoded, singles = self._features(rows), self.encoding.singles
+        return self.encode(dict(zip(rows.schema.names, rows.columns, strict=True)), len(rows), Shared({}, self._held))
+
+    def encode(self, columns: Mapping[str, pa.Array], size: int, shared: Shared) -> Batch:
+        """`columns` go by the names that they are wanted by. One that is in neither place is missing."""
+        rows = Columns(columns, size, shared.columns)
+        weight = _weights(self.weight, rows[self.weight]) if self.weight else 1
+        encoded, singles = self._features(rows, shared), self.encoding.singles
         targets = read_targets(self.graph, rows).values() if self.graph else ()
-        labels = [getattr(each, part)[None] for part in ("own", "joint", "orphan") for each in targets]
-        values = [each.values for each in encoded.values() if each.values is not None]
+        labels = [getattr(each, part) for part in ("own", "joint", "orphan") for each in targets]
         extras = {f"keep/{field.name}": _kept(rows[field.name], field) for field in self.keep}
         extras |= {f"side/{column}": pa.array(as_numbers(column, rows[column])) for column in self.side}
         extras |= {"group": _groups(self.group, rows[self.group])} if self.group else {}
         extras |= {"request": _groups(self.request, rows[self.request])} if self.request else {}
         extras |= {f"key/{column}": _groups(column, rows[column]) for column in self.keys}
-        numbers = np.empty((sum(map(len, values)) + len(labels) + 1, len(rows)), np.float32)
-        return Batch(
-            singles=singles,
-            tasks=len(targets),
-            ids=np.array([encoded[name].ids for name in singles], np.int32).reshape(len(singles), len(rows)),
-            numbers=np.concatenate([*values, *labels, weight[None]], out=numbers),
-            lists={name: each.ids for name, each in encoded.items() if isinstance(each.ids, Bags)},
-            extras=extras,
-        )
+        # Filling the matrices repeats what is shared.
+        ids, values = np.empty((len(singles), size), np.int32), self.encoding.value_columns
+        numbers = np.empty(((width := sum(self.encoding.valued.values())) + len(labels) + 1, size), np.float32)
+        for name, at in singles.items():
+            ids[at] = encoded[name].ids
+        for name, span in values.items():
+            numbers[span] = encoded[name].values
+        for at, each in enumerate([*labels, weight], width):
+            numbers[at] = each
+        lists = {name: encoded[name].ids for name in self.encoding.lists}
+        return Batch(singles, len(targets), ids, numbers, lists, extras)
 
-    def _features(self, rows: pa.RecordBatch) -> dict[str, Encoded]:
-        encoded: dict[str, Encoded] = {}
-        for feature in sorted(self.encoding.features, key=lambda each: each.is_derived):
-            held = self.serving and feature.served is not None
-            source = pa.record_batch({feature.name: pa.repeat(feature.served, len(rows))}) if held else rows
-            encoded[feature.name] = feature.encode(source, self.encoding.tables, encoded)
-        return {feature.name: encoded[feature.name] for feature in self.encoding.features}
+    @cached_property
+    def _held(self) -> dict[str, Encoded]:
+        return {
+            each.name: each.encode(Columns({each.name: pa.array([each.served])}, 1), self.encoding.tables, {})
+            for each in self.encoding.features
+            if self.serving and each.served is not None
+        }
+
+    @cached_property
+    def _reads(self) -> list[tuple[FeatureType, set[str]]]:
+        """The features that are encoded from columns, each with its own."""
+        features = (each for each in self.encoding.features if not each.is_derived and each.name not in self._held)
+        return [(each, set(each.columns)) for each in features]
+
+    def _features(self, rows: Columns, shared: Shared) -> dict[str, Encoded]:
+        tables, encoded = self.encoding.tables, dict(shared.features)
+        encoded |= {each.name: each.encode(rows, tables, {}) for each, _ in self._reads if each.name not in encoded}
+        if derived := self.encoding.derived:
+            others = encoded | {name: _repeated(each, len(rows)) for name, each in shared.features.items()}
+            encoded |= {each.name: each.encode(rows, tables, others) for each in derived}
+        return encoded
 
 
 def measuring_encoder(job: Job, encoding: Encoding, manifest: Manifest, serving: bool = False) -> Encoder:
@@ -215,6 +274,12 @@ def require_columns(manifest: Manifest, columns: dict[str, str], optional: Colle
     for path, schema in manifest.schemas.items():
         with blaming(path):
             selection.find(schema)
+
+
+def _repeated(one: Encoded, rows: int) -> Encoded:
+    ids, values = one
+    first = np.zeros(rows, np.intp)
+    return Encoded(ids if ids is None else ids.take(first), values if values is None else values[:, first])
 
 
 def _weights(name: str, column: pa.Array) -> np.ndarray:

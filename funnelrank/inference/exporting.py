@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from funnelrank.checkpoint import dcp
+from funnelrank.checkpoint.loading import StoredTensors
 from funnelrank.embeddings.shards import Shard
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
@@ -17,7 +17,7 @@ from funnelrank.inference.onnx_model import named_inputs, write_onnx
 from funnelrank.inference.scoring import measure
 from funnelrank.inference.trained import load_best
 from funnelrank.parquet.sample import first_of_each
-from funnelrank.serving.bundle import drafting, write_description
+from funnelrank.serving.bundle import drafting
 from funnelrank.serving.checking import Answer, auc_cost, check
 from funnelrank.serving.export_request import Export
 from funnelrank.serving.fusion_file import confirm_fusion
@@ -31,17 +31,16 @@ from funnelrank.workers.team import Team
 _PROBES = ((16, 3), (1, 0), (300, 64))
 _MEASURED_ROWS = 500_000
 _BLOCK_BYTES = 2**26
-_MOST_BLOCKS = 64
 
 
 def export(asked: Export, team: Team) -> dict[str, Any]:
     encoding, network = asked.encoding, Network(asked.job, asked.encoding, team, by_item=True)
     with ExitStack() as draft:
-        paths = team.lead(lambda: draft.enter_context(drafting(asked.out)))
+        files = team.lead(lambda: draft.enter_context(drafting(asked.out)))
 
         def copy_tables(checkpoint: Location) -> None:
             with asked.out.reporting("be written"):
-                write_tables(paths["tables"], encoding.tables, asked.precision, _blocks(encoding, checkpoint))
+                write_tables(files.path("tables"), encoding.tables, asked.precision, _blocks(encoding, checkpoint))
 
         saved = load_best(network, asked.run, copy_tables)
         team.lead(partial(confirm_fusion, asked.run, saved, asked.fusion))
@@ -52,13 +51,13 @@ def export(asked: Export, team: Team) -> dict[str, Any]:
 
         def finish() -> dict[str, Any]:
             with draft.pop_all():
-                write_description(paths["description"], asked.description(saved.progress.step))
-                write_onnx(network.ranker.cpu(), asked.job.graph, answers[0].inputs, paths["model"])
-                model = ServedModel(paths)
+                files.write_description(asked.description(saved.progress.step))
+                write_onnx(network.ranker.cpu(), asked.job.graph, answers[0].inputs, files.path("model"))
+                model = ServedModel(files)
                 return {
                     "step": saved.progress.step,
                     "tables": asked.precision,
-                    "bytes": sum(path.stat().st_size for path in paths.values()),
+                    "bytes": files.bytes,
                     "columns": model.schema.names,
                     "largest_difference": max(check(model, each, asked.precision) for each in answers),
                     "auc": auc_cost(model, *rows, of_run) if asked.measured_on else None,
@@ -78,10 +77,11 @@ def _answer(network: Network, batch: Batch) -> Answer:
 
 
 def _blocks(encoding: Encoding, checkpoint: Location) -> Iterator[tuple[str, int, np.ndarray]]:
-    """From the checkpoint, so that no worker is sent another's shard. Few, since a stored chunk is read whole."""
+    """From the checkpoint, so that no worker is sent another's shard."""
+    stored = StoredTensors(checkpoint)
     for name, table in encoding.tables.items():
-        size = max(_BLOCK_BYTES // (4 * table.dim), -(-table.rows // _MOST_BLOCKS))
+        size = _BLOCK_BYTES // (4 * table.dim)
         for first in range(0, table.rows, size):
             block = torch.empty(min(size, table.rows - first), table.dim)
-            dcp.load([Shard(f"table/{name}", (table.rows, table.dim), (first, 0), block)], checkpoint, None)
+            stored.fill([Shard(f"table/{name}", (table.rows, table.dim), (first, 0), block)])
             yield name, first, block.numpy()

@@ -11,6 +11,12 @@ from pyarrow import types
 KeyKind = Literal["integers", "text"]
 MAX_LIST_LENGTH = 100_000
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_PACKED = (pa.DictionaryType, pa.RunEndEncodedType)
+_INT64 = pa.int64()
+_VIEWS = (pa.string_view().id, pa.binary_view().id)
+_TIMES = {
+    each.id for each in (pa.timestamp("s"), pa.date32(), pa.date64(), pa.duration("s"), pa.time32("s"), pa.time64("us"))
+}
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _HEX_PAIRS = np.array([list(b"%02x" % byte) for byte in range(256)], np.uint8)
 
@@ -27,7 +33,7 @@ class Lists:
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """The type of the values themselves, however they are packed."""
-    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+    if isinstance(kind, _PACKED):
         return plain_type(kind.value_type)
     return plain_type(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
 
@@ -39,15 +45,15 @@ def plain(column: pa.Array) -> pa.Array:
     """
     if _is_blank(column):
         return pa.nulls(len(column))
-    if types.is_dictionary(column.type):
+    if isinstance(kind := column.type, pa.DictionaryType):
         return plain(column.dictionary).take(column.indices)
-    if types.is_run_end_encoded(column.type):
+    if isinstance(kind, pa.RunEndEncodedType):
         return plain(pc.run_end_decode(column))
-    if isinstance(column.type, pa.UuidType):
+    if isinstance(kind, pa.UuidType):
         return _uuid_text(column.storage)
-    if isinstance(column.type, pa.BaseExtensionType):
-        return plain(column.storage.cast(pa.bool_()) if isinstance(column.type, pa.Bool8Type) else column.storage)
-    if types.is_string_view(column.type) or types.is_binary_view(column.type):
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain(column.storage.cast(pa.bool_()) if isinstance(kind, pa.Bool8Type) else column.storage)
+    if kind.id in _VIEWS:
         return column.cast(pa.large_binary())  # few of Arrow's kernels take views
     return column
 
@@ -81,7 +87,7 @@ def item_type(kind: pa.DataType) -> pa.DataType:
 
 
 def is_time(kind: pa.DataType) -> bool:
-    return any(test(kind) for test in (types.is_timestamp, types.is_date, types.is_duration, types.is_time))
+    return kind.id in _TIMES
 
 
 def _is_numeric(kind: pa.DataType) -> bool:
@@ -107,6 +113,8 @@ def key_kind(name: str, kind: pa.DataType) -> KeyKind | None:
 
 def as_keys(name: str, column: pa.Array, expected: KeyKind) -> pa.Array:
     """Ids or categories, as int64 or as bytes. Null and NaN come out as null."""
+    if expected == "integers" and column.type == _INT64:
+        return column
     column = plain(column)
     found = key_kind(name, column.type)
     if found not in (None, expected):
@@ -135,17 +143,17 @@ def _whole_decimals(name: str, column: pa.Array) -> pa.Array:
 
 def _whole_floats(name: str, column: pa.Array) -> pa.Array:
     values = column.to_numpy(zero_copy_only=False)
-    missing = np.isnan(values)
     exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
-    values = np.where(missing, 0, values).astype(np.float64, copy=False)
-    if (inexact := np.abs(values) >= exact_below).any():
+    if np.count_nonzero(inexact := np.abs(values) >= exact_below):
         raise BadColumn(
             f'column "{name}" holds {values[inexact][0]:.0f} as a float, which is too large to be exact: '
             "the id may have lost digits. Write the column as integers or text."
         )
-    if (fractions := values != np.trunc(values)).any():
+    if np.count_nonzero(missing := np.isnan(values)):
+        values = np.where(missing, 0, values)
+    if np.count_nonzero(fractions := (keys := values.astype(np.int64)) != values):
         raise BadColumn(f'column "{name}" holds {values[fractions][0]}, which is not a key. Use type: number.')
-    return pa.array(values.astype(np.int64), mask=missing)
+    return pa.array(keys, mask=missing)
 
 
 def as_numbers(name: str, column: pa.Array) -> np.ndarray:
@@ -168,8 +176,8 @@ def as_numbers(name: str, column: pa.Array) -> np.ndarray:
 
 def in_one_unit(name: str, column: pa.Array, in_seconds: bool) -> np.ndarray:
     """A time type is read as seconds, while a plain number has a unit that only its writer knows."""
-    numbers, kind = as_numbers(name, column), item_type(column.type)
-    if not pa.types.is_null(kind) and is_time(kind) != in_seconds and not _is_blank(column):
+    numbers, kind = as_numbers(name, column), plain_type(column.type)
+    if is_time(kind) != in_seconds and not types.is_null(kind) and not _is_blank(column):
         expected = "a date or time type" if in_seconds else "plain numbers"
         raise BadColumn(
             f'column "{name}" holds {kind}, where the feature was fitted to {expected}, so their units may '
@@ -185,7 +193,8 @@ def as_lists(name: str, column: pa.Array) -> Lists:
         return Lists(np.zeros(len(column), np.int64), pa.nulls(0))
     if not is_list(column.type):
         raise BadColumn(f'column "{name}" holds {column.type}, but lists are needed. Write it as a list column.')
-    lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+    lengths = pc.list_value_length(column)
+    lengths = (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
     require_short(name, int(lengths.max(initial=0)))
     return Lists(lengths, column.flatten())
 
@@ -223,7 +232,7 @@ def require_short(name: str, length: int) -> None:
 
 def owners(lengths: np.ndarray) -> np.ndarray:
     """The row that each item of a list column belongs to."""
-    return np.repeat(np.arange(len(lengths)), lengths)
+    return np.arange(len(lengths)).repeat(lengths)
 
 
 def list_array(lengths: np.ndarray, items: np.ndarray | pa.Array) -> pa.Array:

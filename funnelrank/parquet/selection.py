@@ -24,7 +24,8 @@ class Column:
         return ".".join(self.path)
 
     def of(self, rows: pa.RecordBatch) -> pa.Array:
-        return _descend(self.name, rows[self.path[0]], self.path[1:])
+        top = rows.column(self.path[0])
+        return _descend(self.name, top, self.path[1:]) if len(self.path) > 1 else top
 
 
 class Catalogue:
@@ -74,12 +75,15 @@ class Selection:
 
     def __call__(self, rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch:
         """The wanted columns, under the names that they are wanted by."""
-        found = self.find(rows.schema)
-        if not (tops := list(dict.fromkeys(column.path[0] for column in found.values() if column))):
-            return pa.record_batch({name: pa.nulls(len(rows)) for name in found})
-        if isinstance(rows, pa.Table):
-            rows = _as_one_batch(rows.select(tops))
-        return pa.record_batch({name: each.of(rows) if each else pa.nulls(len(rows)) for name, each in found.items()})
+        arrays = self.arrays(rows)
+        return pa.record_batch({name: arrays[name] if name in arrays else pa.nulls(len(rows)) for name in self.wanted})
+
+    def arrays(self, rows: pa.RecordBatch | pa.Table) -> dict[str, pa.Array]:
+        """The same, without the optional ones that are not there."""
+        found = {name: column for name, column in self.find(rows.schema).items() if column}
+        if found and isinstance(rows, pa.Table):
+            rows = _as_one_batch(rows, found.values())
+        return {name: column.of(rows) for name, column in found.items()}
 
     def _resolve(self, catalogue: Catalogue) -> dict[str, Column | None]:
         found = {name: catalogue.find(name) for name in self.wanted}
@@ -104,10 +108,10 @@ class Selection:
         return ""
 
 
-def _as_one_batch(table: pa.Table) -> pa.RecordBatch:
+def _as_one_batch(table: pa.Table, columns: Collection[Column]) -> pa.RecordBatch:
     if len(batches := table.to_batches()) == 1:
         return batches[0]
-    return pa.record_batch({name: table[name].combine_chunks() for name in table.column_names})
+    return pa.record_batch({name: table[name].combine_chunks() for name in {each.path[0] for each in columns}})
 
 
 def _walk(field: pa.Field, above: tuple[str, ...] = (), in_list: str | None = None) -> Iterator[tuple[Column, bool]]:

@@ -1,12 +1,15 @@
 """All that `export` settles before its workers start."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
 
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder
-from funnelrank.serving.bundle import Description
+from funnelrank.runs.lineage import read_lineage
+from funnelrank.serving.description import Description, Origin
 from funnelrank.serving.fusion import Fusion
 from funnelrank.serving.tables import Precision
 from funnelrank.storage import Location
@@ -23,7 +26,21 @@ class Export:
     measured_on: tuple[Encoder, Manifest] | None
 
     def description(self, step: int) -> Description:
-        tasks, data = self.job.tasks, self.job.data
+        data = self.job.data
+        origin = Origin(
+            run=str(self.run.root),
+            data=[source.model_dump(exclude_defaults=True) for source in data.train],
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            release=version("funnelrank"),
+        )
         return Description(
-            step=step, tasks=tasks, group=data.group, weight=data.weight, encoding=self.encoding, fusion=self.fusion
+            step=step,
+            origin=origin,
+            tasks=self.job.tasks,
+            group=data.group,
+            weight=data.weight,
+            request=data.request,
+            lineage=read_lineage(self.run),
+            encoding=self.encoding,
+            fusion=self.fusion,
         )

@@ -1,51 +1,151 @@
 """`Scorer`."""
 
 import os
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from funnelrank.errors import UserError
+from funnelrank.features.batch import Batch
+from funnelrank.features.encoding import Shared
 from funnelrank.parquet.columns import BadColumn
-from funnelrank.serving.model import ServedModel, load_model
+from funnelrank.serving.model import ROWS_AT_ONCE, ServedModel, load_model
+from funnelrank.serving.records import Record, RecordReader
 from funnelrank.storage import locate
 
-_ORIGIN = "the table to score"
+Rows = pa.Table | pa.RecordBatch | list[Record]
+Observer = Callable[[Batch, list[np.ndarray]], None]
+"""Is shown each batch that is scored, with its outputs."""
 
 
 class Scorer:
-    """Scores rows with a bundle that `export` wrote. Any number of threads can share one."""
+    """Scores candidates with a bundle that `export` wrote. Any number of threads can share one."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, observer: Observer | None = None) -> None:
         """Use `Scorer.load`."""
-        self._model = model
-        paths = [name.lower().split(".") for name in model.encoder.columns]
-        self._wanted = {".".join(path[: depth + 1]) for path in paths for depth in range(len(path))}
+        self._model, self._observer, self._read = model, observer, RecordReader(model.encoder.inputs)
+        # Not a method: a cycle of references would keep a replaced bundle's tables until the next collection.
+        self._selection = lru_cache(maxsize=16)(model.encoder.selection_beside)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Scorer":
-        """Checks the bundle's files against their checksums, and maps its tables into memory."""
+        """Checks the bundle's files as it copies them, so nothing that is done to its folder afterwards matters."""
         return cls(load_model(locate(path)))
 
-    def score(self, table: Any) -> pa.Table:
-        """The prediction columns, in the rows' order, for an Arrow table or a data frame."""
-        try:
-            return pa.Table.from_batches(list(self._model.score(self._as_arrow(table))), self._model.schema)
-        except BadColumn as error:
-            raise UserError(f"{_ORIGIN}: {error}") from None
+    @property
+    def schema(self) -> dict[str, Any]:
+        """The columns that it reads, under `inputs`, and those that it returns, under `outputs`."""
+        return self._model.description.columns()
 
-    def _as_arrow(self, table: Any) -> pa.Table | pa.RecordBatch:
-        if isinstance(table, pa.Table | pa.RecordBatch):
-            return table
-        if not (hasattr(table, "__len__") and hasattr(table, "columns")):
-            raise UserError(f"{_ORIGIN}: is a {type(table).__name__}. Give an Arrow table or a data frame.")
+    @property
+    def info(self) -> dict[str, Any]:
+        """The bundle's `id`, and its `run`, `step`, `data`, `time` and `release`."""
+        return self._model.description.info(self._model.id)
+
+    def score(self, candidates: Any, context: Mapping[str, Any] | None = None) -> pa.Table:
+        """The prediction columns, in the candidates' order.
+
+        `candidates` is an Arrow table, a data frame, a list of dicts or a dict of lists. `context` has the columns
+        that are the same for all of them, such as the user's.
+        """
+        model, scored = self._model, []
+        for batch in self._batches(candidates, context):
+            if not (finite := np.isfinite(outputs := model.outputs(batch))).all():
+                at = len(scored) * ROWS_AT_ONCE + finite.all(0).argmin()
+                raise UserError(f"candidates[{at}]: its prediction is not finite. Look in it for an extreme value.")
+            scored.append(pa.record_batch(outputs, schema=model.schema))
+            if self._observer:
+                self._observer(batch, outputs)
+        return pa.Table.from_batches(scored, model.schema)
+
+    def _batches(self, candidates: Any, context: Mapping[str, Any] | None) -> Iterator[Batch]:
+        with _about("context"):
+            if not isinstance(context, Mapping | None):
+                raise BadColumn(f"is a {type(context).__name__}. Give a dict, with one value for each column.")
+            shared = self._model.encoder.share(self._read([context]) if context else {})
+        with _about("candidates"):
+            rows = self._as_rows(candidates)
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            some = rows if len(rows) <= ROWS_AT_ONCE else rows[start : start + ROWS_AT_ONCE]
+            try:
+                yield self._encode(shared, some)
+            except BadColumn:
+                raise _blame(partial(self._encode, shared), some, start) from None
+
+    def _encode(self, shared: Shared, rows: Rows) -> Batch:
+        if isinstance(rows, list):
+            columns = self._read(rows, self._model.encoder.required - shared.columns.keys())
+        else:
+            columns = self._selection(frozenset(shared.columns)).arrays(rows)
+        if twice := columns.keys() & shared.columns.keys():
+            raise BadColumn(f'column "{min(twice)}" is in the context too. Give it in one place.')
+        return self._model.encoder.encode(columns, len(rows), shared)
+
+    def _as_rows(self, given: Any) -> Rows:
+        if isinstance(given, pa.Table | pa.RecordBatch | list):
+            return given
+        if isinstance(given, Mapping):
+            return _records(given)
+        if not (hasattr(given, "__len__") and hasattr(given, "columns")):
+            raise BadColumn(
+                f"is a {type(given).__name__}. Give an Arrow table, a data frame, a list of dicts or a dict of lists."
+            )
         # A frame's other columns may hold anything. Their names are kept, to be offered for a missing one.
-        names, unread = [str(name) for name in table.columns], pa.nulls(len(table))
+        names, unread = [str(name) for name in given.columns], pa.nulls(len(given))
         columns = [
-            _converted(name, table[name]) if name.lower() in self._wanted and names.count(name) == 1 else unread
+            _converted(name, given[name]) if name.lower() in self._read.keys and names.count(name) == 1 else unread
             for name in names
         ]
         return pa.table(columns, names) if names else pa.table({"": unread})
+
+
+@contextmanager
+def _about(part: str) -> Iterator[None]:
+    try:
+        yield
+    except BadColumn as error:
+        raise UserError(f"{part}: {error}") from None
+
+
+def _blame(encode: Callable[[Rows], object], rows: Rows, start: int) -> UserError:
+    """Names the first candidate that cannot be encoded, unless the fault lies in the columns themselves."""
+
+    def fault(some: Rows) -> BadColumn | None:
+        try:
+            encode(some)
+        except BadColumn as error:
+            return error
+        return None
+
+    count = bisect_left(range(len(rows) + 1), True, key=lambda count: fault(rows[:count]) is not None)
+    if not count:
+        return UserError(f"candidates: {fault(rows)}")
+    return UserError(f"candidates[{start + count - 1}]: {fault(rows[count - 1 : count]) or fault(rows[:count])}")
+
+
+def _records(columns: Mapping[str, Any]) -> list[Record]:
+    lists: dict[str, Any] = {}
+    for name, values in columns.items():
+        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+            raise BadColumn(f'"{name}" is not a list. Give a value for each candidate, or move it to the context.')
+        lists[name] = values if isinstance(values, list | tuple) else _as_list(name, values)
+        if len(values) != len(lists[first := next(iter(lists))]):
+            raise BadColumn(
+                f'"{name}" has {len(values)} values, and "{first}" has {len(lists[first])}. '
+                "Give a value for each candidate."
+            )
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+
+
+def _as_list(name: str, array: Any) -> list[Any]:
+    if getattr(array, "ndim", 1) > 1:
+        return list(array)
+    return list((array if hasattr(array, "to_pylist") else _converted(name, array)).to_pylist())
 
 
 def _converted(name: str, series: Any) -> pa.Array | pa.ChunkedArray:

@@ -6,7 +6,8 @@ The safetensors library writes only whole tensors and copies what it reads, so t
 import json
 import mmap
 from collections.abc import Iterable, Mapping
-from math import prod
+from itertools import accumulate, groupby
+from math import gcd, prod
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ import numpy as np
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Bags, Batch
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.keymaps import Table
+from funnelrank.features.keymaps import MISSING, Table
 
 Precision = Literal["float32", "float16", "int8"]
 _CODES = {"float32": "F32", "float16": "F16", "int8": "I8"}
@@ -55,57 +56,85 @@ def _rounded(table: str, rows: np.ndarray, precision: Precision) -> dict[str, np
 
 
 class MappedTables:
+    """The tables lie end to end, and are read as one array of pieces, whose width divides every table's. So one
+    gather fetches the rows of all the features that have a single id, already side by side."""
+
     def __init__(self, path: Path, encoding: Encoding) -> None:
-        with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        start = _LENGTH_BYTES + int.from_bytes(mapped[:_LENGTH_BYTES], "little")
-        tensors = {
-            name: np.ndarray(each["shape"], _TYPES[each["dtype"]], mapped, start + each["data_offsets"][0])
-            for name, each in json.loads(mapped[_LENGTH_BYTES:start]).items()
+        tensors, tables, pooled = _mapped(path), encoding.tables, encoding.pooled
+        width = gcd(*(each.dim for each in tables.values()))
+        self._pieces, self._scales = tensors["table"].reshape(-1, width), tensors.get("scale")
+        # For each piece of each table's first row: its place, the pieces in a row, and the place of the row's scale.
+        places, pieces, rows = {}, 0, 0
+        for name, table in tables.items():
+            count = table.dim // width
+            places[name] = np.array([(pieces + at, count, rows) for at in range(count)]).T
+            pieces, rows = pieces + table.rows * count, rows + table.rows
+        self._places = {each.name: places[each.table] for each in encoding.looked_up}
+        self._pooled = np.concatenate([np.empty((3, 0), int), *(places[each.table] for each in pooled)], axis=1)
+        # For each piece of `pooled`, its feature's place among a batch's ids. A list is given the place after them.
+        counts = [tables[each.table].dim // width for each in pooled]
+        self._singles = np.array([encoding.singles.get(each.name, -1) for each in pooled], int).repeat(counts)
+        self._lists = {
+            each.name: slice(width * (stop - count), width * stop)
+            for each, count, stop in zip(pooled, counts, accumulate(counts), strict=True)
+            if each.lookup == "mean"
         }
-        self._tables = {
-            each.name: (tensors[f"table/{each.table}"], tensors.get(f"scale/{each.table}"))
-            for each in encoding.looked_up
-        }
-        self._pooled = [each.name for each in encoding.pooled]
         self._histories = [each.name for each in encoding.histories]
 
     def lookup(self, batch: Batch) -> dict[str, np.ndarray]:
-        """The ONNX model's inputs."""
-        pooled = [self._mean(name, batch.bags[name]) for name in self._pooled]
-        inputs = {
-            "pooled": np.concatenate([batch.values[:, :0], *pooled], axis=1, dtype=np.float32),
-            "values": np.ascontiguousarray(batch.values),
-        }
+        """The ONNX model's inputs. A list from a request's context is looked up once, and then repeated."""
+        size = len(batch)
+        ids = np.concatenate([batch.ids, np.zeros((1, size), np.int32)]).T.take(self._singles, axis=1)
+        pooled = self._gather(self._pooled, ids)
+        pooled.reshape(*ids.shape, self._pieces.shape[1])[ids == MISSING] = 0
+        for name, columns in self._lists.items():
+            pooled[:, columns] = self._mean(name, batch.lists[name])
+        inputs = {"pooled": pooled, "values": np.ascontiguousarray(batch.values)}
         for name in self._histories:
-            bags = batch.bags[name]
+            bags = batch.lists[name]
             present = np.arange(max(int(bags.lengths.max()), 1)) < bags.lengths[:, None]
-            inputs[f"items/{name}"] = _padded(self._rows(name, bags.ids), present, np.float32)
-            inputs[f"present/{name}"] = present
-            if bags.gaps is not None:
-                inputs[f"gaps/{name}"] = _padded(bags.gaps, present, np.int32)
+            padded = {"items": _padded(self._rows(name, bags.ids), present), "present": present}
+            padded |= {} if bags.gaps is None else {"gaps": _padded(bags.gaps, present)}
+            for key, each in padded.items():
+                inputs[f"{key}/{name}"] = each if len(each) == size else each.repeat(size, 0)
         return inputs
 
     def largest(self, batch: Batch) -> float:
         """The largest value that the batch looks up, which bounds what rounding can have cost it."""
         return max(float(np.abs(self._rows(name, bags.ids)).max(initial=0)) for name, bags in batch.bags.items())
 
+    def _gather(self, places: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Every lookup ends here. [rows, columns] in float32, for ids that are [rows, pieces] or [rows, 1]."""
+        first, stride, first_scale = places
+        found = self._pieces.take(ids * stride + first, axis=0).astype(np.float32, copy=False)
+        if self._scales is not None:
+            found *= self._scales.take(ids + first_scale)[..., None]
+        return found.reshape(len(ids), len(first) * self._pieces.shape[1])
+
     def _rows(self, feature: str, ids: np.ndarray) -> np.ndarray:
-        table, scale = self._tables[feature]
-        rows = table.take(ids, axis=0)
-        return np.asarray(rows if scale is None else rows * scale.take(ids, axis=0))
+        return self._gather(self._places[feature], ids[:, None])
 
     def _mean(self, feature: str, bags: Bags) -> np.ndarray:
-        rows = self._rows(feature, bags.ids)
-        if bags.lengths.dtype == bool:  # one id, or none
-            return rows if len(rows) == len(bags.lengths) else _padded(rows, bags.lengths, np.float32)
         present = bags.lengths > 0
         counts = bags.lengths[present]
-        sums = np.add.reduceat(rows, np.cumsum(counts) - counts, axis=0, dtype=np.float32)
-        return _padded(sums / counts[:, None], present, np.float32)
+        sums = np.add.reduceat(self._rows(feature, bags.ids), counts.cumsum() - counts, axis=0)
+        return _padded(sums / counts[:, None], present)
 
 
-def _padded(flat: np.ndarray, present: np.ndarray, kind: type) -> np.ndarray:
-    padded: np.ndarray = np.zeros(present.shape + flat.shape[1:], kind)
+def _mapped(path: Path) -> dict[str, np.ndarray]:
+    """All the values under `table`, and any scales under `scale`, as `write_tables` laid them out."""
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = _LENGTH_BYTES + int.from_bytes(mapped[:_LENGTH_BYTES], "little")
+    header, found = json.loads(mapped[_LENGTH_BYTES:start]), {}
+    for part, named in groupby(header.items(), lambda each: each[0].partition("/")[0]):
+        tensors = [each for _, each in named]
+        size, offset = sum(prod(each["shape"]) for each in tensors), start + tensors[0]["data_offsets"][0]
+        found[part] = np.frombuffer(mapped, _TYPES[tensors[0]["dtype"]], size, offset)
+    return found
+
+
+def _padded(flat: np.ndarray, present: np.ndarray) -> np.ndarray:
+    padded: np.ndarray = np.zeros(present.shape + flat.shape[1:], flat.dtype)
     padded[present] = flat
     return padded

@@ -16,7 +16,7 @@ from funnelrank.parquet.manifest import Manifest, scan, scan_valid
 from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder
 from funnelrank.runs.lineage import read_lineage
-from funnelrank.serving.bundle import is_bundle, opened, read_description
+from funnelrank.serving.bundle import describe_bundle, is_bundle
 from funnelrank.storage import Location, locate
 from funnelrank.workflows.baseline import fit_trees
 from funnelrank.workflows.held_out import DataLike, PathLike, scan_data
@@ -39,8 +39,7 @@ def contender(where: PathLike, key: str, measured: Manifest) -> Contender:
     """Loads no weights."""
     place = locate(where)
     if is_bundle(place):
-        with opened(place) as paths:
-            described = read_description(paths["description"])
+        _, described = describe_bundle(place)
         graph = TaskGraph(described.tasks)
         return Contender(place, graph, described.group, described.weight, partial(_predict, where, []))
     if place.is_folder():

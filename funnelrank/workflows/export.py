@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from funnelrank.errors import UserError, nearest
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
-from funnelrank.parquet.manifest import Manifest, scan
+from funnelrank.parquet.manifest import Manifest, scan, scan_valid
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import require_room
 from funnelrank.serving.export_request import Export
@@ -55,7 +55,10 @@ def export(
 def _own_data(job: Job) -> tuple[str, Manifest]:
     key = "data.valid" if job.data.valid else "data.train"
     try:
-        return key, scan(job.data.valid or job.data.train, key)
+        if isinstance(job.data.valid, list):
+            return key, scan(job.data.valid, key)
+        train, valid = scan_valid(job.data, scan(job.data.train, "data.train"))
+        return key, valid or train
     except UserError as error:
         raise UserError(
             f"{error}\nThe cost of smaller tables is measured on these rows. Give others: --data DATA."

@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 import funnelrank
+from funnelrank.serving.bundle import copy_bundle, drafting
+from funnelrank.storage import locate
 from tests.logs import columns, funnel, small_job, write
 
 TASKS = {
@@ -77,3 +79,27 @@ def assert_agree(scored, expected, rows=slice(None)):
         found, wanted = scored[name].to_numpy(), values[rows]
         assert found.shape == wanted.shape
         assert (np.abs(found - wanted) / np.maximum(np.abs(wanted), 1)).max() <= 1e-5, name
+
+
+def publish(bundle, out, change=lambda described: described):
+    """The last step of an export alone, which is quick: `bundle`'s files go to `out`, with another description."""
+    with drafting(locate(out)) as draft:
+        copy_bundle(locate(bundle), draft)
+        draft.write_description(change(draft.description()))
+    return funnelrank.describe(out)["bundle"]["id"]
+
+
+def scoring_from(base):
+    """A change for `publish`, which moves every score by the same amount."""
+
+    def change(described):
+        formula = described.fusion.formula.model_copy(update={"base": described.fusion.formula.base + base})
+        return described.model_copy(update={"fusion": described.fusion.model_copy(update={"formula": formula})})
+
+    return change
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)

@@ -12,7 +12,7 @@ import funnelrank
 from funnelrank import Error, Scorer, UserError
 from tests import programs
 from tests.logs import funnel, small_job, snapshot, write
-from tests.serving.runs import log
+from tests.serving.runs import flip_a_bit, log
 from tests.teams import stored_tensors
 
 
@@ -21,7 +21,7 @@ def file(bundle, role):
 
 
 def test_it_holds_the_runs_tables_and_of_the_dense_model_only_what_is_served(bundle, trained, tmp_path):
-    assert sorted(each.suffix for each in bundle.iterdir()) == [".json", ".json", ".onnx", ".safetensors"]
+    assert sorted(each.suffix for each in bundle.glob("[!.]*")) == [".json", ".json", ".onnx", ".safetensors"]
     stored = stored_tensors(trained["run"]["dir"], tmp_path)
     tables = load_file(file(bundle, "tables"))
     assert tables.keys() == {name for name in stored if name.startswith("table/")}
@@ -54,12 +54,6 @@ def test_smaller_tables_round_each_row_and_their_cost_in_auc_is_shown(
     assert list(result["auc"]["buy.joint_auc"].values()) == pytest.approx(aucs, abs=1e-6)
 
 
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-
-
 def edit(path, **keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 
@@ -71,7 +65,7 @@ FAULTS = [
     ("bundle.json", lambda path: path.write_text(path.read_text()[:50]), "bundle.json: is damaged"),
     ("bundle.json", lambda path: path.write_bytes(b"\xff\xfe\x00"), "bundle.json: is damaged"),
     ("bundle.json", lambda path: edit(path, files={}), "bundle.json is damaged"),
-    ("bundle.json", lambda path: edit(path, version=2), "format version 2.*Upgrade funnelrank"),
+    ("bundle.json", lambda path: edit(path, version=99), "format version 99.*Upgrade funnelrank"),
 ]
 
 
@@ -109,8 +103,8 @@ def test_a_bundle_is_replaced_only_by_one_that_agrees_with_its_run(bundle, train
     funnelrank.train(small_job(tmp_path, model=model))
     with pytest.raises(Error, match="The bundle was not written: its prediction"):
         funnelrank.export(tmp_path / "run", out=out)
-    assert snapshot(out.parent) == before and len(list(out.iterdir())) == 4
+    assert snapshot(out.parent) == before and len(list(out.iterdir())) == 5
 
     funnelrank.export(trained["run"]["dir"], out=out, tables="float16")
-    assert len(list(out.iterdir())) == 4 and "score" not in Scorer.load(out).score(rows).column_names
+    assert len(list(out.iterdir())) == 5 and "score" not in Scorer.load(out).score(rows).column_names
     assert serving.score(rows) == Scorer.load(bundle).score(rows)

@@ -22,6 +22,10 @@ AS = {
     "pandas": lambda table: table.to_pandas(),
     "pandas on arrow": lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),
     "polars": pl.from_arrow,
+    "dicts": lambda table: table.to_pylist(),
+    "dicts from pandas": lambda table: table.to_pandas().to_dict("records"),
+    "lists": lambda table: table.to_pydict(),
+    "arrays": lambda table: dict(zip(table.column_names, table.columns, strict=True)),
 }
 
 
@@ -72,7 +76,7 @@ def test_struct_fields_and_optional_columns_are_found_as_in_a_file(tmp_path):
     assert scores[0] == scores[2] != scores[1]
 
 
-@pytest.mark.parametrize("kind", ["arrow", "pandas", "polars"])
+@pytest.mark.parametrize("kind", ["arrow", "pandas", "polars", "dicts", "lists"])
 def test_an_empty_table_scores_to_an_empty_table(scorer, rows, kind):
     for empty in (rows[:0], pa.table({})):
         assert scorer.score(AS[kind](empty)) == scorer.score(rows)[:0]
@@ -99,7 +103,7 @@ def test_threads_share_one_scorer_whatever_their_requests_columns(bundle, scorer
         (lambda rows: rows.to_pandas().assign(user=2**70), 'column "user" has no one type'),
         (lambda rows: rows.append_column("user", rows["user"]), '2 columns are called "user"'),
         (lambda rows: rows.to_pandas().rename(columns={"row": "user"}), '2 columns are called "user"'),
-        (lambda rows: rows.to_pylist(), "is a list. Give an Arrow table or a data frame"),
+        (lambda rows: "rows.parquet", "is a str. Give an Arrow table, a data frame"),
         (lambda rows: pl.from_arrow(rows).lazy(), "is a LazyFrame"),
     ],
 )

@@ -68,8 +68,8 @@ class Number(LookedUp):
         with np.errstate(over="ignore"):
             values = _asinh((numbers - self.centre) / self.scale).astype(np.float32)
         bins, values = _bins(numbers, self._edges), values.clip(-_LARGEST_VALUE, _LARGEST_VALUE)
-        missing = np.flatnonzero(np.isnan(numbers))
-        bins[missing], values[missing] = MISSING, 0.0
+        if len(missing := np.isnan(numbers).nonzero()[0]):
+            bins[missing], values[missing] = MISSING, 0.0
         return Encoded(bins, values[None])
 
 
@@ -82,7 +82,7 @@ def number_input(example: float, is_time: bool) -> Input:
 def _asinh(numbers: np.ndarray) -> np.ndarray:
     """Twice as fast as NumPy's without AVX-512. Near zero the logarithm would lose bits that a float32 keeps."""
     sizes = np.abs(numbers)
-    values, small = np.copysign(np.log(sizes + np.sqrt(sizes * sizes + 1)), numbers), np.flatnonzero(sizes < 0.01)
+    values, small = np.copysign(np.log(sizes + np.sqrt(sizes * sizes + 1)), numbers), (sizes < 0.01).nonzero()[0]
     values[small] = np.arcsinh(numbers[small])
     return np.asarray(values)
 
