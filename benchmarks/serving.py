@@ -1,97 +1,160 @@
-"""The time to score one request, from an Arrow table to an Arrow table: a bundle, beside its run in eager PyTorch.
+"""The time to score a request on KuaiRand, beside an earlier commit and ONNX Runtime alone; and the server under load.
 
-Both have one thread, and the same encoder. They take turns, and each request is another slice of the test rows.
+A request is one user's columns with a run of other rows' videos. The contenders have one thread each, and take turns.
 """
 
+import json
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.request import urlopen
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
-import torch
 
-import funnelrank
+from benchmarks import timed_scorer
 from benchmarks.race import command_line
 from benchmarks.record import record
-from benchmarks.workloads import EXAMPLES, REAL_DATA
-from funnelrank.features.encoding import Encoder
-from funnelrank.inference.network import Network
-from funnelrank.inference.trained import load_best
-from funnelrank.job.training import Launch
-from funnelrank.launch import launch
-from funnelrank.runs.folder import RunFolder
-from funnelrank.serving.fusion import output_columns, output_fields
-from funnelrank.serving.fusion_file import read_fusion
+from benchmarks.timed_scorer import milliseconds
+from benchmarks.workloads import REAL_DATA
+from funnelrank.serving.model import load_model
+from funnelrank.serving.scorer import Scorer
 from funnelrank.storage import locate
-from funnelrank.workers.team import Team
 
-JOB = EXAMPLES / "kuairand" / "job.yaml"
+ROOT, DATA = Path(__file__).parents[1], REAL_DATA / "kuairand"
 CANDIDATES = (1, 100, 1000)
+OF_THE_VIDEO = ["video_id", "author_id", "music_id", "tags", "video_type", "upload_type", "music_type", "duration_ms"]
 _TURN = 20
-Score = Callable[[pa.Table], pa.Table]
+_CONNECTIONS = 4
+_EXPORT = """
+import sys, funnelrank
+job, train, test, folder = sys.argv[1:]
+funnelrank.train(job, [f"run.dir={folder}/run", f"data.train={train}", "data.valid=null", "train.epochs=1"])
+funnelrank.fuse(f"{folder}/run", test)
+funnelrank.export(f"{folder}/run", out=f"{folder}/bundle")
+"""
+Timer = Callable[[list[Any]], list[float]]
 
 
-def eager(run: Path, team: Team) -> Score:
-    """What `predict RUN` does with a batch, without its files, its threads and its exchanges."""
-    folder = RunFolder(locate(run))
-    job, encoding = folder.job(), folder.encoding()
-    network = Network(job, encoding, team)
-    fusion = read_fusion(folder, load_best(network, folder))
-    ranker, encoder, graph = network.ranker.eval(), Encoder(encoding, serving=True), job.graph
-    schema = pa.schema(output_fields(graph, fusion))
-
-    def score(table: pa.Table) -> pa.Table:
-        batch = encoder(table)
-        with torch.no_grad():
-            inputs, _ = network.inputs(network.look_up(batch))
-            own = ranker.predictions(ranker(inputs).logits)[0].numpy()
-        columns = output_columns(graph, fusion, dict(zip(graph.names, own.T, strict=True)), batch.extras)
-        return pa.table(columns, schema=schema)
-
-    return score
+def exported(code: Path, folder: Path, train: Path) -> Path:
+    """The example job's bundle, as the funnelrank in `code` makes it."""
+    arguments = [code / "examples/kuairand/job.yaml", train, DATA / "test", folder]
+    subprocess.run([sys.executable, "-P", "-c", _EXPORT, *arguments], env=_with_path(code), check=True)
+    return folder / "bundle"
 
 
-def measure(run: Path, bundle: Path, rows: pa.Table, requests: int, team: Team) -> dict[str, Any]:
-    torch.set_num_threads(1)
-    contenders = {"bundle": funnelrank.Scorer.load(bundle).score, "eager": eager(run, team)}
-    np.testing.assert_allclose(*(score(rows[:100])["score"] for score in contenders.values()), atol=1e-5)
-    figures: dict[str, Any] = {}
+def _with_path(code: Path) -> dict[str, str]:
+    return {**os.environ, "PYTHONPATH": str(code)}
+
+
+@contextmanager
+def timer_of(code: Path, bundle: Path) -> Iterator[Timer]:
+    command = [sys.executable, "-P", timed_scorer.__file__, bundle]
+    with subprocess.Popen(command, env=_with_path(code), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+        def timer(requests: list[Any]) -> list[float]:
+            pickle.dump(requests, process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+
+        yield timer
+
+
+def request(rows: pa.Table, start: int, size: int) -> tuple[pa.Table, pa.Table, dict[str, Any]]:
+    """The same request as one table, and as its candidates and their context."""
+    videos, user = rows.select(OF_THE_VIDEO).take(np.arange(start, start + size)), rows.drop_columns(OF_THE_VIDEO)
+    repeated = user.take(np.full(size, start))
+    whole = pa.table([*videos.columns, *repeated.columns], [*OF_THE_VIDEO, *user.column_names])
+    return whole, videos, repeated[:1].to_pylist()[0]
+
+
+def race(bundle: Path, today: Timer, earlier: Timer, rows: pa.Table, requests: int) -> dict[str, Any]:
+    model, figures = load_model(locate(bundle)), {}
+    whole, videos, context = request(rows, 0, 100)
+    assert Scorer(model).score(whole) == Scorer(model).score(videos.to_pylist(), context)
+    contenders = {
+        "earlier": (earlier, lambda whole, *_: [whole]),
+        "table": (today, lambda whole, *_: [whole]),
+        "table and context": (today, lambda _, videos, context: [videos, context]),
+        "dicts and context": (today, lambda _, videos, context: [videos.to_pylist(), context]),
+        "ONNX Runtime": (
+            partial(milliseconds, model.dense),
+            lambda whole, *_: [model.tables.lookup(model.encoder(whole))],
+        ),
+    }
     for size in CANDIDATES:
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        for starts in np.random.default_rng(0).integers(len(rows) - size, size=(1 + requests // _TURN, _TURN)):
-            for name, score in contenders.items():
-                times[name] += [_milliseconds(score, rows.slice(start, size)) for start in starts]
+        turns = 1 + (requests if size < 1000 else requests // 5) // _TURN
+        for starts in np.random.default_rng(0).integers(len(rows) - size, size=(turns, _TURN)):
+            turn = [request(rows, start, size) for start in starts]
+            for name, (timer, arguments) in contenders.items():
+                times[name] += timer([arguments(*each) for each in turn])
         found = {name: np.percentile(each[_TURN:], [50, 99]) for name, each in times.items()}  # one turn warms up
         figures[f"{size} candidates"] = {
-            **{name: {"median_ms": round(each[0], 3), "p99_ms": round(each[1], 3)} for name, each in found.items()},
-            "times_as_fast": round(found["eager"][0] / found["bundle"][0], 2),
+            name: {
+                "median_ms": round(median, 3),
+                "p99_ms": round(p99, 3),
+                "ratio": round(found["earlier"][0] / median, 2),
+            }
+            for name, (median, p99) in found.items()
         }
     return figures
 
 
-def _milliseconds(score: Score, request: pa.Table) -> float:
-    start = time.perf_counter()
-    score(request)
-    return 1000 * (time.perf_counter() - start)
+def under_load(bundle: Path, rows: pa.Table, seconds: int, scratch: Path) -> dict[str, Any]:
+    """One worker, which `hey` keeps busy with JSON requests over a few connections."""
+    if not (hey := shutil.which("hey", path=ROOT / ".tools/bin") or shutil.which("hey")):
+        raise SystemExit("The load generator `hey` is needed. `make tools` installs it.")
+    command, figures = [sys.executable, "-m", "funnelrank", "serve", bundle, "--port", "0", "--no-token"], {}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(found[0] for line in server.stderr if (found := re.search(r"http://[\d.]+:\d+", line)))
+            urlopen(f"{url}/readyz").close()
+            for size in CANDIDATES[:2]:
+                _, videos, user = request(rows, 0, size)
+                (scratch / "body").write_text(json.dumps({"context": user, "candidates": videos.to_pylist()}))
+                options = f"-z {seconds}s -c {_CONNECTIONS} -m POST -T application/json -D".split()
+                said = subprocess.check_output([hey, *options, scratch / "body", f"{url}/score"], text=True)
+                assert re.findall(r"\[(\d+)\]\s+\d+ responses", said) == ["200"] and "Error" not in said, said
+                latencies = dict(re.findall(r"(50|99)%+ in ([\d.]+) secs", said))
+                figures[f"{size} candidates"] = {
+                    "per_second": round(float(re.findall(r"Requests/sec:\s+([\d.]+)", said)[0])),
+                    **{f"p{share}_ms": round(1000 * float(each), 1) for share, each in latencies.items()},
+                }
+        finally:
+            server.terminate()
+    return figures
+
+
+def measure(bundle: Path, code: Path, its_bundle: Path, toy: bool, scratch: Path) -> dict[str, Any]:
+    rows = ds.dataset(DATA / "test").to_table(list(Scorer.load(bundle).schema["inputs"])).combine_chunks()
+    with timer_of(ROOT, bundle) as today, timer_of(code, its_bundle) as earlier:
+        figures = race(bundle, today, earlier, rows, 40 if toy else 1000)
+    return figures | {"server": under_load(bundle, rows, 1 if toy else 10, scratch)}
 
 
 def main(arguments: list[str] | None = None) -> None:
-    options = command_line(__doc__).parse_args(arguments)
-    data, requests = REAL_DATA / "kuairand", 40 if options.toy else 1000
-    rows = ds.dataset(data / "test").to_table().combine_chunks()
-    with tempfile.TemporaryDirectory() as folder:
-        run, bundle = Path(folder, "run"), Path(folder, "bundle")
-        keys = {"run.dir": run, "data.train": data / ("valid" if options.toy else "train"), "data.valid": "null"}
-        funnelrank.train(JOB, [*(f"{key}={value}" for key, value in keys.items()), "train.epochs=1"])
-        funnelrank.fuse(run, data / "test")
-        funnelrank.export(run, out=bundle)
-        figures = launch(Launch(device="cpu"), lambda: partial(measure, run, bundle, rows, requests))
-    record("serving", figures, options.out)
+    parser = command_line(__doc__)
+    parser.add_argument("--against", default="65be727", metavar="COMMIT", help="the earlier commit to race")
+    options = parser.parse_args(arguments)
+    train = DATA / ("valid" if options.toy else "train")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run(["git", "-C", ROOT, "archive", "--output", folder / "code.tar", options.against], check=True)
+        shutil.unpack_archive(folder / "code.tar", code := folder / "code")
+        bundles = exported(ROOT, folder / "today", train), exported(code, folder / "earlier", train)
+        figures = measure(bundles[0], code, bundles[1], options.toy, folder)
+    record("serving", {"against": options.against, **figures}, options.out)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from funnelrank.workflows.baseline import baseline
     from funnelrank.workflows.check import check
     from funnelrank.workflows.compare import compare
+    from funnelrank.workflows.describe import describe
     from funnelrank.workflows.evaluate import evaluate
     from funnelrank.workflows.export import export
     from funnelrank.workflows.fuse import fuse
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from funnelrank.workflows.predict import predict
     from funnelrank.workflows.prepare import prepare
     from funnelrank.workflows.report import report
+    from funnelrank.workflows.serve import serve
     from funnelrank.workflows.simulate import simulate
     from funnelrank.workflows.train import train
     from funnelrank.workflows.tune import tune
@@ -35,6 +37,7 @@ __all__ = [
     "baseline",
     "check",
     "compare",
+    "describe",
     "evaluate",
     "export",
     "fuse",
@@ -45,6 +48,7 @@ __all__ = [
     "predict",
     "prepare",
     "report",
+    "serve",
     "simulate",
     "train",
     "tune",

@@ -1,6 +1,7 @@
 """The commands that put a model to use."""
 
 from collections.abc import Mapping
+from json import dumps
 from typing import Annotated, Any, Literal
 
 import typer
@@ -11,6 +12,7 @@ from funnelrank.cli.arguments import Data, Json, Placement, Run
 from funnelrank.cli.printing import as_line, as_table, cell
 
 app = typer.Typer()
+Bundle = Annotated[str, typer.Argument(metavar="BUNDLE", help="What export wrote, on a disk or at s3://.")]
 
 
 @app.command()
@@ -54,3 +56,47 @@ def _as_export(result: Mapping[str, Any]) -> None:
             for name, (run, bundle) in ((name, each.values()) for name, each in result["auc"].items())
         ]
         as_table(["", "run", "bundle", "change"], lines)
+
+
+@app.command()
+def describe(bundle: Bundle, json: Json = False) -> None:
+    """Show where a bundle came from, the columns that it reads, and those that it returns."""
+    (printing.as_json if json else _as_description)(funnelrank.describe(bundle))
+
+
+def _as_description(result: Mapping[str, Any]) -> None:
+    for key, value in result["bundle"].items():
+        text = "not recorded" if value is None else dumps(value, ensure_ascii=False) if key == "data" else value
+        as_line(f"{key:<9}{text}")
+    as_line("")
+    lines = [
+        [name, _type_of(each), "required" if each["required"] else "optional"]
+        for name, each in result["inputs"].items()
+    ]
+    as_table(["reads", "type", ""], lines, names=3)
+    as_line(f"\nIt returns {', '.join(result['outputs'])}.")
+
+
+def _type_of(column: Mapping[str, Any]) -> str:
+    if column["length"]:
+        return f"list of {column['length']} numbers"
+    return f"list of {column['type']}" if column["list"] else str(column["type"])
+
+
+@app.command()
+def serve(
+    bundle: Bundle,
+    host: Annotated[str, typer.Option(metavar="H", help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="P", help="0 takes any free one.")] = 8080,
+    workers: Annotated[int, typer.Option(metavar="N", help="Processes that score, each on one core.")] = 1,
+    token_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Holds the token. Default: the variable FUNNELRANK_TOKEN.")
+    ] = None,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Let anyone call the server.")] = False,
+    poll: Annotated[float, typer.Option(metavar="SECONDS", help="How often to look for a new bundle.")] = 2.0,
+    wait: Annotated[bool, typer.Option("--wait", help="Start, not ready, if there is no good bundle yet.")] = False,
+) -> None:
+    """Score requests over HTTP, and take up each new export without a restart."""
+    funnelrank.serve(
+        bundle, host=host, port=port, workers=workers, token_file=token_file, no_token=no_token, poll=poll, wait=wait
+    )

@@ -12,7 +12,17 @@ SAVED, RESTARTS = 'last_checkpoint_timestamp_seconds{run="a"}', 'restarts_total{
 PHASE = 'step_phase_seconds_sum{run="a",rank="%d",phase="%s"}'
 CALIBRATION = 'validation_calibration_ratio{run="a",task="buy"}'
 MISSING = 'feature_missing_ratio{run="%s",feature="age"}'
-A = 'run="a"'
+A, JOB = 'run="a"', 'job="a"'
+STARTS, LOADED = 'serving_worker_starts_total{job="a"}', 'serving_bundle_info{job="a",bundle="%s"}'
+REFUSED, AGE = 'serving_bundle_refused{job="a",reason="damaged"}', 'serving_bundle_age_seconds{job="a"}'
+ANSWERED, WITHIN = 'serving_requests_total{job="a",code="%d"}', 'serving_request_seconds_bucket{job="a",le="%s"}'
+
+
+def half_of(part, whole, in_training):
+    series = {f"{part}_total": "0+50x30", f"{whole}_total": "0+100x30", f"training_{part}_ratio": f"{in_training}x30"}
+    return {f'serving_feature_{name}{{job="a",feature="age"}}': values for name, values in series.items()}
+
+
 # For each alert and story: the series, the minute to look at, and the labels that it fires with, if it does.
 CASES = {
     "RunStalled": {
@@ -63,6 +73,35 @@ CASES = {
         "since yesterday": ({MISSING % "z": "0.1x9 stale", MISSING % "a": "_x1440 0.6x20"}, 1450, f'{A},feature="age"'),
         "always sparse": ({MISSING % "z": "0.8x9 stale", MISSING % "a": "_x1440 0.85x20"}, 1450, None),
     },
+    "ServingDown": {
+        "gone": ({STARTS: "1x5 stale", LOADED % 1: "1x5 stale"}, 15, JOB),
+        "waiting for a bundle": ({STARTS: "1x20"}, 15, JOB),
+        "a new bundle": ({STARTS: "1x20", LOADED % 1: "1x5 stale", LOADED % 2: "_x6 1x14"}, 15, None),
+    },
+    "ServingBundleRefused": {
+        "for good": ({REFUSED: "0x5 1x10"}, 15, f'{JOB},reason="damaged"'),
+        "during a copy": ({REFUSED: "0x12 1x2"}, 15, None),
+    },
+    "ServingBundleOld": {
+        "four days": ({AGE: "345600x5"}, 5, JOB),
+        "since replaced": ({AGE: "345600x3 60 120"}, 5, None),
+    },
+    "ServingErrors": {
+        "overloaded": ({ANSWERED % 200: "0+90x20", ANSWERED % 503: "0+10x20"}, 15, JOB),
+        "a few bad requests": ({ANSWERED % 200: "0+900x20", ANSWERED % 400: "0+1x20"}, 15, None),
+    },
+    "ServingSlow": {
+        "a tenth": ({WITHIN % 0.25: "0+90x20", WITHIN % 1.0: "0+100x20", WITHIN % "+Inf": "0+100x20"}, 18, JOB),
+        "none": ({WITHIN % 0.25: "0+100x20", WITHIN % "+Inf": "0+100x20"}, 18, None),
+    },
+    "ServingFeatureMissing": {
+        "more than in training": (half_of("missing", "rows", 0.1), 25, f'{JOB},feature="age"'),
+        "always sparse": (half_of("missing", "rows", 0.45), 25, None),
+    },
+    "ServingFeatureUnknown": {
+        "more than in training": (half_of("unknown", "values", 0), 25, f'{JOB},feature="age"'),
+        "always a long tail": (half_of("unknown", "values", 0.4), 25, None),
+    },
 }
 
 
@@ -87,7 +126,8 @@ def test_an_alert_fires_when_it_should_and_only_then_and_the_manual_has_it(name,
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
     code, said = promtool("test", "rules", tmp_path / "test.yaml")
     assert code == 0, said
-    assert ALERTS[name]["annotations"]["action"] and f"`{name}`" in (ROOT / "docs/operations.md").read_text()
+    manual = ROOT / ("docs/server.md" if "Serving" in name else "docs/operations.md")
+    assert ALERTS[name]["annotations"]["action"] and f"`{name}`" in manual.read_text()
 
 
 def test_the_rules_load_as_a_plain_rule_file(tmp_path):

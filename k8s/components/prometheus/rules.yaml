@@ -17,7 +17,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }} has taken no step for 20 minutes, and has not ended."
-            action: Read the submitter's log. If the pods are up and silent, delete a worker pod to restart the run.
+            action: Read the newest file in attempts/ in the run's folder. If the pods are up and silent, delete a worker pod to restart the run.
 
         - alert: FunnelrankRestartLoop
           expr: |
@@ -34,7 +34,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: No daily run has ended for 36 hours.
-            action: Read the scheduler's log, and check that the day's logs have their _SUCCESS file.
+            action: Read the newest file in attempts/ in the last day's folder, and the scheduler's log. Check that the day's logs have their _SUCCESS file.
 
         - alert: FunnelrankCheckpointFailed
           expr: max by (run) (max_over_time(funnelrank_checkpoint_failures_total[30m])) > 0
@@ -100,3 +100,71 @@ spec:
           annotations:
             summary: "In {{ $labels.run }}, {{ $labels.feature }} is missing from {{ $value | humanizePercentage }} of rows."
             action: Hold the release. Mend the job that writes the column, and train the day again.
+
+    # The servers of one model are one scrape job.
+    - name: funnelrank-serving
+      rules:
+        - alert: FunnelrankServingDown
+          expr: |
+            max by (job) (max_over_time(funnelrank_serving_worker_starts_total[6h]))
+            unless max by (job) (funnelrank_serving_bundle_info)
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "No server of {{ $labels.job }} has a bundle loaded."
+            action: Read a server's log. If it is waiting for a bundle, export one.
+
+        - alert: FunnelrankServingBundleRefused
+          expr: max by (job, reason) (funnelrank_serving_bundle_refused) > 0
+          for: 5m  # a bundle that is being copied by hand is damaged until the copy ends
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.job }} has not taken up its new bundle, which is {{ $labels.reason }}."
+            action: Read a server's log, and export a good bundle before any server restarts.
+
+        - alert: FunnelrankServingBundleOld
+          expr: max by (job) (funnelrank_serving_bundle_age_seconds) > 3 * 86400
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.job }} serves a bundle that is over three days old."
+            action: Check that the daily job runs, and that its gate passes.
+
+        - alert: FunnelrankServingErrors
+          expr: |
+            sum by (job) (rate(funnelrank_serving_requests_total{code!="200"}[5m]))
+            / sum by (job) (rate(funnelrank_serving_requests_total[5m])) > 0.01
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.job }} fails {{ $value | humanizePercentage }} of its requests."
+            action: For 503, add workers or replicas. For 4xx, read the error in the caller's log.
+
+        - alert: FunnelrankServingSlow
+          expr: histogram_quantile(0.99, sum by (job, le) (rate(funnelrank_serving_request_seconds_bucket[5m]))) > 0.25
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "One request in 100 to {{ $labels.job }} takes over 250 ms."
+            action: Add workers or replicas, or send fewer candidates.
+
+        - alert: FunnelrankServingFeatureMissing
+          expr: |
+            sum by (job, feature) (rate(funnelrank_serving_feature_missing_total[10m]))
+            / sum by (job, feature) (rate(funnelrank_serving_feature_rows_total[10m]))
+            > max by (job, feature) (funnelrank_serving_feature_training_missing_ratio) + 0.2
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.feature }} is missing from {{ $value | humanizePercentage }} of the candidates of {{ $labels.job }}."
+            action: Mend the service that supplies the column.
+
+        - alert: FunnelrankServingFeatureUnknown
+          expr: |
+            sum by (job, feature) (rate(funnelrank_serving_feature_unknown_total[10m]))
+            / sum by (job, feature) (rate(funnelrank_serving_feature_values_total[10m]))
+            > max by (job, feature) (funnelrank_serving_feature_training_unknown_ratio) + 0.2
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the values of {{ $labels.feature }} in {{ $labels.job }} are unknown."
+            action: Compare how requests and the logs spell its values.

@@ -1,0 +1,35 @@
+"""`serve`."""
+
+import os
+from importlib.util import find_spec
+
+from funnelrank.errors import UserError
+from funnelrank.server.access import resolve, token_for
+from funnelrank.server.supervisor import supervise
+from funnelrank.storage import locate
+
+
+def serve(
+    bundle: str | os.PathLike[str],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    workers: int = 1,
+    token_file: str | os.PathLike[str] | None = None,
+    no_token: bool = False,
+    poll: float = 2.0,
+    wait: bool = False,
+) -> None:
+    """Answers HTTP requests with the bundle, and with each one that replaces it, until SIGTERM or Ctrl-C.
+
+    It looks at the bundle's folder every `poll` seconds. With `wait`, it starts even if no good bundle is there yet.
+    Call it from the main thread.
+    """
+    if not all(map(find_spec, ("orjson", "starlette", "uvicorn"))):
+        raise UserError("serve needs the `serve` extra. Install it: pip install orjson starlette uvicorn")
+    if workers < 1:
+        raise UserError("--workers: must be 1 or more. Give one for each core.")
+    if not 0 < poll <= 86_400:
+        raise UserError("--poll: must be a number of seconds above 0, and at most a day.")
+    address = resolve(host, port)
+    supervise(locate(bundle), address, token_for(address, token_file, no_token), workers, poll, wait)

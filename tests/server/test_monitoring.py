@@ -1,0 +1,31 @@
+import json
+import math
+import re
+
+from funnelrank.server.metrics import METRICS, PREFIX
+from tests.k8s.manifests import ALERTS, K8S, ROOT
+from tests.server.client import serving
+from tests.servers.prometheus import prometheus
+
+
+def test_the_dashboards_row_and_the_alerts_read_what_a_server_gives_and_the_manual_has_each_metric(
+    bundle, held_out, tmp_path
+):
+    dashboard = json.loads((K8S / "components/prometheus/dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
+    queries = [
+        each.replace("$server", "workers").replace("$__rate_interval", "1m") for each in queries if PREFIX in each
+    ]
+    series = set(re.findall(rf"{PREFIX}\w+", str(ALERTS)))
+    with serving(bundle, tmp_path) as server, prometheus(tmp_path, [server.port]) as scraper:
+
+        def has_rates():
+            server.call("/score", {"candidates": held_out[0][:20].to_pylist()})
+            return scraper.query(f"min(rate({PREFIX}feature_rows_total[1m])) > 0")
+
+        server.until(has_rates)
+        assert queries and series
+        for query in (*queries, *series):
+            found = scraper.query(query)
+            assert found and all(math.isfinite(value) for _, value in found), query
+    assert [name for name in METRICS if f"`{name}`" not in (ROOT / "docs/server.md").read_text()] == []
