@@ -18,11 +18,11 @@ from funnelrank.inference.scoring import measure
 from funnelrank.inference.trained import load_best
 from funnelrank.parquet.sample import first_of_each
 from funnelrank.serving.bundle import drafting
-from funnelrank.serving.checking import Answer, auc_cost, check
-from funnelrank.serving.export_request import Export
+from funnelrank.serving.export.checking import Answer, auc_cost, check
+from funnelrank.serving.export.probe import probe
+from funnelrank.serving.export.request import Export
 from funnelrank.serving.fusion_file import confirm_fusion
 from funnelrank.serving.model import ServedModel
-from funnelrank.serving.probe import probe
 from funnelrank.serving.tables import write_tables
 from funnelrank.storage import Location
 from funnelrank.workers.team import Team

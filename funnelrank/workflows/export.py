@@ -11,7 +11,7 @@ from funnelrank.launch import Work, launch
 from funnelrank.parquet.manifest import Manifest, scan, scan_valid
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import require_room
-from funnelrank.serving.export_request import Export
+from funnelrank.serving.export.request import Export
 from funnelrank.serving.fusion_file import read_fusion
 from funnelrank.serving.tables import Precision
 from funnelrank.storage import locate
