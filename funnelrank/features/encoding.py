@@ -252,7 +252,7 @@ class Encoder:
         features = (each for each in self.encoding.features if not each.is_derived and each.name not in self._held)
         return [(each, set(each.columns)) for each in features]
 
-    def _features(self, rows: Columns, shared: Shared) -> dict[str, Encoded]:
+    def _features(self, rows: Columns, shared: Shared) -> dict[str, Any]:
         tables, encoded = self.encoding.tables, dict(shared.features)
         encoded |= {each.name: each.encode(rows, tables, {}) for each, _ in self._reads if each.name not in encoded}
         if derived := self.encoding.derived:

@@ -95,7 +95,8 @@ class Metrics:
     def page(self, info: Mapping[str, Any] | None, shares: Mapping[str, Shares], refused: Reason | None) -> bytes:
         self.flush()
         counted = list(MultiProcessCollector(None).collect())
-        gauges = _means(counted) | {
+        gauges: dict[str, Mapping[str, float | None]] = {
+            **_means(counted),
             "feature_training_missing_ratio": {name: each.missing for name, each in shares.items()},
             "feature_training_unknown_ratio": {name: each.unknown for name, each in shares.items()},
             "bundle_info": {info["id"]: 1} if info else {},

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from funnelrank.serving.model import ROWS_AT_ONCE, ServedModel, load_model
 from funnelrank.serving.records import Record, RecordReader
 from funnelrank.storage import locate
 
-Rows = pa.Table | pa.RecordBatch | list[Record]
+Rows: TypeAlias = pa.Table | pa.RecordBatch | list[Record]
 Observer = Callable[[Batch, list[np.ndarray]], None]
 """Is shown each batch that is scored, with its outputs."""
 
@@ -53,7 +53,8 @@ class Scorer:
         `candidates` is an Arrow table, a data frame, a list of dicts or a dict of lists. `context` has the columns
         that are the same for all of them, such as the user's.
         """
-        model, scored = self._model, []
+        model = self._model
+        scored: list[pa.RecordBatch] = []
         for batch in self._batches(candidates, context):
             if not (finite := np.isfinite(outputs := model.outputs(batch))).all():
                 at = len(scored) * ROWS_AT_ONCE + finite.all(0).argmin()

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.errors import UserError
-from funnelrank.features.batch import Bags, Batch
+from funnelrank.features.batch import Bags, Batch, Columns
 from funnelrank.features.keymaps import MISSING, Stored, Table
 from funnelrank.job.features import Feature
 from funnelrank.job.schema import Job
@@ -116,7 +116,7 @@ class FeatureType(Stored):
         """What each of its `columns` holds."""
         raise NotImplementedError
 
-    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+    def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         """`others` is for a derived type."""
         raise NotImplementedError
 

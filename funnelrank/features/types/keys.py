@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
+from funnelrank.features.batch import Columns
 from funnelrank.features.keymaps import Direct, Table, Vocabulary, by_frequency, plain_keys
 from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, bags_of
 from funnelrank.features.types.keyed import Keyed
@@ -35,7 +36,7 @@ class Keys(Keyed):
     def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
         return {self.name: self.own_input(tables, self.is_list)}
 
-    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+    def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         column, table = rows[self.name], tables[self.table]
         if self.is_list:
             return Encoded(bags_of(*self.lists(column, table)))

@@ -5,10 +5,9 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
-import pyarrow as pa
 
 from funnelrank.errors import UserError, listing
-from funnelrank.features.batch import Bags
+from funnelrank.features.batch import Bags, Columns
 from funnelrank.features.forest import OBJECTIVES, Forest, import_xgboost, trees_of
 from funnelrank.features.keymaps import MISSING, Table
 from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, LookedUp, value_columns
@@ -72,7 +71,7 @@ class Leaves(LookedUp):
     def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
         return {}
 
-    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+    def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         ids = self._forest.leaves(_matrix(self.inputs, others))
         return Encoded(Bags(ids.ravel().astype(np.int32), np.full(*ids.shape)))
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.errors import UserError
+from funnelrank.features.batch import Columns
 from funnelrank.features.keymaps import MISSING, Table
 from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, LookedUp
 from funnelrank.parquet.columns import KeyKind, as_numbers, in_one_unit
@@ -61,7 +62,7 @@ class Number(LookedUp):
     def _edges(self) -> np.ndarray:
         return np.array(self.edges)
 
-    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+    def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         numbers = in_one_unit(self.name, rows[self.name], self.is_time)
         if self.range:
             numbers = numbers.clip(*self.range)

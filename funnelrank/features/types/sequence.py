@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Literal, Self
 
 import numpy as np
-import pyarrow as pa
 
-from funnelrank.features.batch import Bags
+from funnelrank.features.batch import Bags, Columns
 from funnelrank.features.keymaps import MISSING, Table
 from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input
 from funnelrank.features.types.keyed import Keyed
@@ -45,7 +44,7 @@ class History(Keyed):
         times = {self.timestamps: time._replace(is_list=True, example=[time.example]), self.now: time}
         return {self.name: self.own_input(tables, True), **{name: each for name, each in times.items() if name}}
 
-    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+    def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         logged, ids = self.lists(rows[self.name], tables[self.table])
         row_of, items = owners(logged), np.flatnonzero(ids != MISSING)
         if self.timestamps:
@@ -62,7 +61,7 @@ class History(Keyed):
         now = in_one_unit(self.now, rows[self.now], self.is_time)[rows_kept] if self.now else times[items[newest]]
         return Encoded(Bags(ids[kept], lengths, _gap_buckets(now - times[kept])))
 
-    def _times(self, rows: pa.RecordBatch, column: str, lengths: np.ndarray) -> np.ndarray:
+    def _times(self, rows: Columns, column: str, lengths: np.ndarray) -> np.ndarray:
         lists = as_lists(column, rows[column])
         if (wrong := lists.lengths != lengths).any():
             raise BadColumn(

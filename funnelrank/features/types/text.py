@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from funnelrank.features.batch import Columns
 from funnelrank.features.keymaps import Table
 from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, LookedUp, bags_of
 from funnelrank.parquet.columns import BadColumn, KeyKind, Lists, as_text, list_array, owners
@@ -42,7 +43,7 @@ class Text(LookedUp):
     def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
         return {self.name: Input("text", False, "a few words")}
 
-    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+    def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         found = terms(self.name, rows[self.name])
         return Encoded(bags_of(found.lengths, tables[self.table].rows_of(self.name, found.items)))
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
+from funnelrank.features.batch import Columns
 from funnelrank.features.keymaps import Table, by_frequency
 from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, FeatureType, Input, require_same
 from funnelrank.parquet.columns import BadColumn, KeyKind, as_lists, as_numbers, list_array
@@ -61,7 +62,7 @@ class Vector(FeatureType):
         scale = np.array(self.scale)
         return [scale, *np.array(self.range or (-_SAFE_IN_FLOAT32 * scale, _SAFE_IN_FLOAT32 * scale))]
 
-    def encode(self, rows: pa.RecordBatch, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
+    def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         lists = as_lists(self.name, rows[self.name])
         if (wrong := (lists.lengths != self.length) & (lists.lengths != 0)).any():
             raise BadColumn(
