@@ -1,4 +1,4 @@
-"""How long a mistake in a job file takes, `check` on 20,000 files, and a job of 1,000 columns against one of 100."""
+"""How long a mistake in a job takes, the leak checks, `check` on 20,000 files, and 1,000 columns against 100."""
 
 import datetime
 import statistics
@@ -17,6 +17,10 @@ import funnelrank
 from benchmarks.race import command_line
 from benchmarks.record import record
 from benchmarks.workloads import EXAMPLES
+from funnelrank.features.fit import fit_with_sample
+from funnelrank.intake.footers import scan_job
+from funnelrank.intake.leaks import find_leaks
+from funnelrank.job.load import load_job
 from funnelrank.simulator import FIRST_DAY, generate
 
 SHOP = EXAMPLES / "shop" / "job.yaml"
@@ -30,6 +34,19 @@ def _report_a_mistake() -> float:
     done = subprocess.run([sys.executable, "-m", "funnelrank", "train", SHOP, "train.epocs=1"], capture_output=True)
     assert b"not a known key" in done.stderr, done.stderr
     return round(time.perf_counter() - start, 2)
+
+
+def _look_for_leaks(folder: Path, rows: int) -> dict[str, float]:
+    """In the demo's job. Processor seconds, beside those of fitting the features."""
+    funnelrank.simulate(rows=rows, out=folder / "demo")
+    job, data, _ = scan_job(
+        load_job(SHOP, [f"run.dir={folder / 'run'}", f"data.train={folder / 'demo'}", "data.valid=null"])
+    )
+    start = time.process_time()
+    encoding, sample = fit_with_sample(job, data)
+    fitted = time.process_time()
+    assert not find_leaks(job, encoding, sample)
+    return {"fit_seconds": round(fitted - start, 2), "leak_seconds": round(time.process_time() - fitted, 2)}
 
 
 def _check_many_files(folder: Path, files: int) -> dict[str, Any]:
@@ -76,6 +93,7 @@ def _train_wide(folder: Path, columns: int, rows: int) -> dict[str, float]:
 def speed(folder: Path, files: int, columns: int, rows: int) -> dict[str, Any]:
     mistake = statistics.median(_report_a_mistake() for _ in range(5))
     figures = {"mistake_seconds": mistake, "check": _check_many_files(folder, files)}
+    figures["demo"] = _look_for_leaks(folder, 20 * files)
     _train_wide(folder, 10, 100)  # so that neither of the others pays for loading torch
     narrow, wide = _train_wide(folder, columns // 10, rows), _train_wide(folder, columns, rows)
     ratios = {key: round(wide[key] / narrow[key], 1) for key in wide}

@@ -52,6 +52,14 @@ def suspects(job: Job, encoding: Encoding, sample: Batch) -> dict[str, str]:
     return {name: evidence for name, evidence in found.items() if name not in trusted}
 
 
+def _held_whenever_high(counts: np.ndarray) -> str | None:  # [class, is held]
+    """A history that includes the event holds the item of other rows too, since an item is shown more than once."""
+    low, high = counts[:, 1:].sum(axis=1) / counts.sum(axis=1)
+    if counts[1].sum() < _FEWEST_TELLING_ROWS or high < 1 - _MOST_STRAYS or low > 0.5:
+        return None
+    return f"it holds the row's item on {high:.1%} of the sampled rows where it did, and on {low:.1%} of the others"
+
+
 @dataclass(frozen=True)
 class _Search:
     job: Job
@@ -83,6 +91,8 @@ class _Search:
                 return f'{subject} alone predicts "{task}" with an AUC of {best[0]:.3f}'
             if shares := self._at_rest_unless_high(view, counts.sum(axis=0)):
                 return f'{subject} is at rest unless "{task}" happened: {shares}'
+            if view.is_of_candidate and (shares := _held_whenever_high(counts.sum(axis=0))):
+                return f'it seems to be joined after "{task}" happened: {shares}'
         named = names_an_outcome(view.feature.name, (task.label.column for task in self.job.tasks.values()))
         if named == "no" or view.what != "{}":
             return None

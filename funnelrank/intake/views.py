@@ -27,6 +27,8 @@ class View:
     """Equal where the values are alike. A number's rise with it."""
     blank: np.ndarray
     """The codes that say that nothing happened: of null, zero, false or an empty list."""
+    is_of_candidate: bool = False
+    """It says whether a history holds the row's own item."""
 
 
 def has_value(encoding: Encoding, feature: FeatureType, sample: Batch) -> np.ndarray:
@@ -48,10 +50,10 @@ def views_of(job: Job, encoding: Encoding, feature: FeatureType, sample: Batch) 
             yield _keys(encoding, feature, sample.ids[sample.singles[feature.name]])
         else:
             yield View(feature, "the length of {}", _number_codes(bags.lengths, present), first)
-        if query := job.features[feature.source].query:  # as it does, if the history was joined after the event
+        if query := job.features[feature.source].query:
             rows = bags.rows
             held = np.bincount(rows[bags.ids == sample.bags[query].firsts[rows]], minlength=len(sample)) > 0
-            yield View(feature, f"whether {{}} holds the row's {query}", held.astype(np.int32), first)
+            yield View(feature, f"whether {{}} holds the row's {query}", held.astype(np.int32), first, True)
     if not present.all():
         yield View(feature, "whether {} has a value", present.astype(np.int32), first)
 

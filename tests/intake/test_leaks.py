@@ -41,6 +41,12 @@ OUTCOMES = {
     "a review": ("x", pa.array(np.full(ROWS, "fits well"), mask=~BUY), "text", "at rest unless"),
     "a review's vector": ("x", [[0.5, 1.5] if each else None for each in BUY], "vector", "whether it has a value"),
     "a history joined late": ("x", np.where(CLICK, ITEM, 999)[:, None].tolist(), HISTORY, "holds the row's item"),
+    "a history as it stood at the end": (
+        "x",
+        np.where(CLICK | (NOISE < 0.2), ITEM, 999)[:, None].tolist(),
+        HISTORY,
+        "joined after",
+    ),
     "what the label was cut from": (
         "x",
         SECONDS,
@@ -55,6 +61,11 @@ HONEST = {
     "a strong signal": ("x", CLICK + random.normal(0, 0.4, ROWS), "number"),
     "a flag that is right nine times in ten": ("x", CLICK ^ (NOISE < 0.1), "category"),
     "a flag that rules the event out": ("sold_out", ~CLICK & (NOISE < 0.3), "category"),
+    "a history that often holds what is clicked": (
+        "x",
+        np.where(CLICK ^ (NOISE < 0.1), ITEM, 999)[:, None].tolist(),
+        HISTORY,
+    ),
     "a rare flag": ("x", CLICK & (NOISE < 0.002), "category"),
     "a user's property under an event's name": ("watch_time", USER * 7 % 13, "number"),
     "an item's property under an event's name": ("is_liked", ITEM % 10 == 0, "category"),
