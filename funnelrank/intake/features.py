@@ -11,7 +11,7 @@ from funnelrank.features.hashing import splitmix64
 from funnelrank.features.keymaps import UNKNOWN, Hashed
 from funnelrank.features.types.base import LookedUp
 from funnelrank.intake.findings import Finding
-from funnelrank.intake.views import has_value
+from funnelrank.intake.leaks.views import has_value
 
 _SHIFT = 0.25
 _MORE_TWINS = 0.01

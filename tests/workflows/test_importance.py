@@ -93,6 +93,15 @@ def test_a_bundle_agrees_with_its_run_through_the_command(folder, features):
     assert "32.0 kB of user" in printed and f"{features['user']['tasks']['click']['auc']['loss']:.4f} ± " in printed
 
 
+@pytest.mark.slow
+def test_two_workers_give_the_same(folder, features):
+    shared = funnelrank.importance(folder / "run", folder / "test", ["launch.workers=2"])["features"]
+    for name, each in features.items():
+        assert shared[name]["tasks"]["click"]["auc"]["loss"] == pytest.approx(
+            each["tasks"]["click"]["auc"]["loss"], abs=1e-4
+        )
+
+
 @pytest.mark.parametrize("name", ["price", "seen", "title"])
 def test_permuting_encoded_rows_is_permuting_the_column_even_under_trees(folder, name):
     trees = {"trees": {"type": "leaves", "task": "buy", "trees": 3}}

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from funnelrank.features.key_counts import buckets_for
 from funnelrank.features.padding import find_padding
-from funnelrank.intake.draft_text import is_prose, split_text
-from funnelrank.intake.profile import Profile
-from funnelrank.intake.times import holds_absolute_times
+from funnelrank.intake.draft.profile import Profile
+from funnelrank.intake.draft.text import is_prose, split_text
+from funnelrank.intake.draft.times import holds_absolute_times
 
 _ID_NAME = re.compile(r"(^|[._ ])(id|ids|uid|uuid|guid|key|hash|sku)$|(user|item|video|session|product)id$", re.I)
 _CODE_NAME = re.compile(r"(^|[._ ])(code|type|cat|category|class|onehot|zip|tag)s?\d*($|[._ ])", re.I)

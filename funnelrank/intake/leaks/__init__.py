@@ -11,9 +11,9 @@ from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import MISSING
 from funnelrank.intake.findings import Finding
-from funnelrank.intake.outcome_names import names_an_outcome
-from funnelrank.intake.separation import Classes, auc
-from funnelrank.intake.views import View, views_of
+from funnelrank.intake.leaks.names import names_an_outcome
+from funnelrank.intake.leaks.separation import Classes, auc
+from funnelrank.intake.leaks.views import View, views_of
 from funnelrank.job.schema import Job
 
 _GIVES_AWAY = 0.99

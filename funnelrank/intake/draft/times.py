@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from funnelrank.intake.profile import Profile
+from funnelrank.intake.draft.profile import Profile
 
 _TIME_NAME = re.compile(r"timestamp|datetime|(^|[._ ])(time|times|ts|date|dt|day|hour|at|epoch|created)($|[._ ])", re.I)
 _DATE_TEXT = re.compile(rb"((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.](\d\d?|[A-Za-z]{3})[-/.](19|20)\d\d)($|[ T]\d\d?:)")

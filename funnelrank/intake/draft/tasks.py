@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.errors import UserError, listing
-from funnelrank.intake.profile import Profile
+from funnelrank.intake.draft.profile import Profile
 
 _YES = {"1", "t", "true", "y", "yes"}
 _MOST_ORPHANS = 0.01

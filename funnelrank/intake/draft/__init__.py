@@ -11,13 +11,13 @@ from funnelrank.errors import UserError, listing
 from funnelrank.features.encoding import Encoder, require_columns
 from funnelrank.features.fit import fit_features
 from funnelrank.features.label_means import label_statistics
-from funnelrank.intake.draft_features import DraftFeatures, draft_features
-from funnelrank.intake.draft_tasks import DraftTask, draft_task, parent_of, split_label
+from funnelrank.intake.draft.features import DraftFeatures, draft_features
+from funnelrank.intake.draft.profile import Profile, profile_columns
+from funnelrank.intake.draft.tasks import DraftTask, draft_task, parent_of, split_label
 from funnelrank.intake.findings import Finding, noting, worst_first
 from funnelrank.intake.footers import footer_findings, scan_job
 from funnelrank.intake.leaks import suspects
 from funnelrank.intake.partitions import calendar
-from funnelrank.intake.profile import Profile, profile_columns
 from funnelrank.job.load import load_job, parse_job
 from funnelrank.job.schema import Job
 from funnelrank.job.syntax import inline

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.features.types.text import terms
-from funnelrank.intake.profile import Profile
+from funnelrank.intake.draft.profile import Profile
 from funnelrank.parquet.columns import BadColumn, as_text, split_lists
 
 _SEPARATORS = "|;,"
