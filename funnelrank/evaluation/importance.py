@@ -26,7 +26,8 @@ def measure_importance(
     graph: TaskGraph, encoding: Encoding, rows: Batch, predict: Callable[[Batch], dict[str, np.ndarray]]
 ) -> dict[str, Any]:
     """`predict` gives the output columns. A bias feature is served at one value, so it is left out."""
-    order, intact, features = np.random.default_rng(0).permutation(len(rows)), predict(rows), {}
+    order, intact = np.random.default_rng(0).permutation(len(rows)), predict(rows)
+    features: dict[str, dict[str, Any]] = {}
     ranked = [feature for feature in encoding.features if feature.served is None]
     for at, feature in enumerate(ranked, 1):
         log.info('Permuting "%s" (%d of %d) in %s rows.', feature.name, at, len(ranked), f"{len(rows):,}")

@@ -14,6 +14,7 @@ from funnelrank.features.encoding import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.launch import Work, launch
 from funnelrank.runs.folder import RunFolder, Scoring
+from funnelrank.runs.lineage import read_lineage
 from funnelrank.serving.bundle import is_bundle
 from funnelrank.serving.fusion import prediction_columns
 from funnelrank.serving.model import in_runs, load_model
@@ -43,7 +44,7 @@ def importance(model: PathLike, data: DataLike, overrides: Iterable[str] = ()) -
     def prepare() -> Work[dict[str, Any]]:
         run.checkpoints.best()  # a run with none is refused before any worker starts
         manifest = scan_data(data)
-        if run.was_trained_on(manifest):
+        if set(read_lineage(run).files) & {each.fingerprint for each in manifest.files}:
             log.warning("DATA shares files with data.train, so what the model memorised counts too. Use other rows.")
         encoder = checked_encoder(job, run.encoding(), manifest, "DATA", serving=True)
         return partial(_of_run, Scoring(job, run, encoder, manifest))

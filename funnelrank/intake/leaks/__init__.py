@@ -28,7 +28,7 @@ def find_leaks(job: Job, encoding: Encoding, sample: Batch) -> list[Finding]:
     """`sample` is of the training rows, with their labels."""
     found = suspects(job, encoding, sample)
     sources = {feature.name: feature.source for feature in encoding.features}
-    findings = []
+    findings: list[Finding] = []
     for name, evidence in found.items():
         others = listing((f'"{other}"' for other in found if other != name), 20)
         message = (
