@@ -94,7 +94,7 @@ def race(bundle: Path, today: Timer, earlier: Timer, rows: pa.Table, requests: i
     }
     for size in CANDIDATES:
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        turns = 1 + (requests if size < 1000 else requests // 5) // _TURN
+        turns = 1 + max(1, (requests if size < 1000 else requests // 5) // _TURN)
         for starts in np.random.default_rng(0).integers(len(rows) - size, size=(turns, _TURN)):
             turn = [request(rows, start, size) for start in starts]
             for name, (timer, arguments) in contenders.items():
