@@ -19,17 +19,19 @@ _SEARCH = {
     | dict.fromkeys(("match", "price"), "number"),
     "tasks": {"click": {"label": "click"}},
 }
-_WEIGHTS = (1, 4)
+_SETTINGS = ("model={sharing: bottom, expert_layers: [64, 32], tower_layers: [16]}", "train.epochs=2")
+# A weight of next to nothing shows what comes of keeping a request's rows in one batch.
+_WEIGHTS = {"pointwise": 0, "whole requests alone": 1e-9, "`listwise: 1`": 1}
 
 
 def trials(seed: int, toy: bool) -> Iterator[Trial]:
-    yield Trial("Listwise on simulated requests", "all", seed, partial(on_search, toy))
+    yield Trial("Listwise on simulated requests", "all", seed, partial(_on_search, toy))
     if not toy:
         yield Trial("Listwise on KuaiRand", "all", seed, _on_kuairand)
 
 
-def on_search(toy: bool, folder: Path, seed: int) -> Result:
-    logs = runs.simulated_logs("search", folder, [2000] * 3 if toy else [200_000, 30_000, 100_000], seed)
+def _on_search(toy: bool, folder: Path, seed: int) -> Result:
+    logs = runs.simulated_logs("search", folder, [2000] * 3 if toy else [100_000, 15_000, 60_000], seed)
     return _compared(_SEARCH, logs, folder, seed)
 
 
@@ -45,11 +47,11 @@ def _on_kuairand(folder: Path, seed: int) -> Result:
 
 def _compared(job: JobDict, logs: dict[str, Path], folder: Path, seed: int) -> Result:
     result: Result = {}
-    for weight in (0, *_WEIGHTS):
-        run = runs.train(runs.on(job, logs, folder, seed), f"tasks.click.listwise={weight}")
+    for name, weight in _WEIGHTS.items():
+        run = runs.train(runs.on(job, logs, folder, seed), *_SETTINGS, f"tasks.click.listwise={weight}")
         click = funnelrank.evaluate(run, logs["test"])["tasks"]["click"]
-        plain = result.get("`listwise: 0`", {"NDCG@10": click["ndcg@10"]})
-        result[f"`listwise: {weight}`"] = {
+        plain = result.get("pointwise", {"NDCG@10": click["ndcg@10"]})
+        result[name] = {
             "NDCG@10": click["ndcg@10"],
             "gain": click["ndcg@10"] - plain["NDCG@10"],
             "log loss": click["logloss"],
