@@ -6,19 +6,20 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoding import NO_FEATURES, Encoder, Encoding
 from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import is_null
 from funnelrank.parquet.manifest import Manifest, Piece
-from funnelrank.parquet.sample import choose_sample
+from funnelrank.parquet.sample import Sample, choose_sample
 
 _MOST_DRIFT = 0.05  # of a label's rate, from one set of windows to the next
 _DEVIATIONS = 6
+_FEWEST_EVENTS = 20
 _FEWEST_PLACES = 16
 _MOST_WEIGHT = 32  # of one value, so that a few heavy users do not speak for all
 # A small log is cheap to shuffle on disk, so any bunching counts. In a large one, that of sessions does not.
 _SMALL_LOG_VALUES, _BUNCHED_IN_SMALL, _BUNCHED_IN_LARGE = 2**29, 0.05, 0.9
-_BY_CHANCE = 4
+_BY_CHANCE = 4  # pairs, so that a rare value or two decide nothing
 
 
 def sorted_by(
@@ -27,25 +28,40 @@ def sorted_by(
     """A column that the segment's files are sorted or grouped by, if there is one."""
     files = sorted({piece.file for piece in segment})
     manifest = replace(manifest, files=tuple(manifest.files[at] for at in files), side=None)
-    keyed = [each.name for each in encoding.looked_up if each.is_keyed and each.name in encoding.singles]
-    sample = choose_sample(Encoder(encoding, job.graph, keys=keyed).reader(manifest), cells := row_cells(encoding))
-    groups = [Batch.join(chunks) for chunks in sample.groups() if chunks]
-    rows, sizes = Batch.join(groups), [len(each) for each in groups]
-    group = _places(sizes, len(rows))
+    return _drifting_label(job, encoding, manifest, lanes, window) or _bunched_feature(encoding, manifest)
 
+
+def _drifting_label(job: Job, encoding: Encoding, manifest: Manifest, lanes: int, window: int) -> str | None:
+    sample = choose_sample(Encoder(NO_FEATURES, job.graph).reader(manifest))
+    rows, sizes = _read(sample)
     place = _places(sizes, window * sample.share_within)
     at_once = lanes * window * sample.share_within / np.bincount(place)[place].mean()
-    for task, labels in zip(job.tasks.values(), np.nan_to_num(rows.joint.T), strict=True):
-        if _drift(labels > labels.mean(), place) / np.sqrt(at_once) > _MOST_DRIFT:
+    for (name, task), labels in zip(job.tasks.items(), np.nan_to_num(rows.joint.T), strict=True):
+        events, expected = labels > labels.mean(), (1 - encoding.negative_shares[name]) * len(rows)
+        # A label with one value is refused. So unless the other is merely rare, it is in the groups that were not read.
+        is_elsewhere = sample.share_of_groups < 1 and not events.any() and not 0 < expected < _FEWEST_EVENTS
+        if is_elsewhere or _drift(events, place) / np.sqrt(at_once) > _MOST_DRIFT:
             return task.label.column
+    return None
 
-    place = _places(sizes, manifest.rows * sample.share_within / _FEWEST_PLACES)
+
+def _bunched_feature(encoding: Encoding, manifest: Manifest) -> str | None:
+    keyed = [each.name for each in encoding.looked_up if each.is_keyed and each.name in encoding.singles]
+    sample = choose_sample(Encoder(encoding, keys=keyed).reader(manifest), cells := row_cells(encoding))
+    rows, sizes = _read(sample)
+    group, place = _places(sizes, len(rows)), _places(sizes, manifest.rows * sample.share_within / _FEWEST_PLACES)
     most = _BUNCHED_IN_SMALL if manifest.rows * cells <= _SMALL_LOG_VALUES else _BUNCHED_IN_LARGE
     for name, at in encoding.singles.items():
         keys = rows.extras[f"key/{name}"] if name in keyed else pa.array(rows.ids[at])  # a table's rows would collide
         if _bunching(keys, place, group, sample.share_of_groups) > most:
             return name
     return None
+
+
+def _read(sample: Sample) -> tuple[Batch, list[int]]:
+    """Its rows in order, and how many each row group gave."""
+    groups = [Batch.join(chunks) for chunks in sample.groups() if any(chunks)]
+    return Batch.join(groups), [len(each) for each in groups]
 
 
 def row_cells(encoding: Encoding) -> int:

@@ -10,7 +10,7 @@ import pytest
 import funnelrank
 from funnelrank import Error
 from funnelrank.stream import sorting
-from funnelrank.stream.schedule import Order
+from funnelrank.stream.schedule import Order, choose_order
 from tests.logs import set_up, small_job, write
 from tests.stream.test_stream import batches, numbered
 
@@ -71,6 +71,14 @@ def test_a_huge_log_is_shuffled_on_disk_for_its_users_but_not_for_its_sessions(t
     users = np.random.default_rng(1).integers(0, 2000, ROWS // 10).repeat(10)
     rows = log().set_column(0, "user", pa.array(np.sort(users) if is_sorted else users))
     assert set_up(job_on(tmp_path, {"all": rows}, group=200)).order.on_disk == is_sorted
+
+
+def test_events_that_are_all_in_row_groups_that_the_sample_missed_show_that_the_log_is_sorted(tmp_path, monkeypatch):
+    monkeypatch.setattr("funnelrank.parquet.sample._ROWS", 1000)
+    rows = log().set_column(3, "rare", pa.array(np.arange(ROWS) >= ROWS - 1500))
+    setup = set_up(job_on(tmp_path, {"all": rows}, group=100))
+    monkeypatch.setattr("funnelrank.parquet.sample._spread", lambda pieces, count: pieces[:count])
+    assert choose_order(setup.job, setup.train, setup.encoding).on_disk
 
 
 @pytest.mark.parametrize(("lanes", "window"), [(1, 4000), (4, 1000), (4, 10_000)])

@@ -91,7 +91,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", COMPARED)
 def test_two_workers_agree_with_one(folder, name):
     funnelrank.train(job(folder, name, "one"))
-    difference = largest_difference(*(stored_tensors(folder / run / name, folder) for run in ("one", "two")))
+    difference = largest_difference(*(stored_tensors(folder / run / name) for run in ("one", "two")))
     print(f"largest difference {difference:.1e}")
     assert difference < 1e-4
     for one, two in zip(journal(folder / "one" / name), journal(folder / "two" / name), strict=True):
@@ -102,7 +102,7 @@ def test_two_workers_agree_with_one(folder, name):
 
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_resumed_run_is_bit_equal(folder, name):
-    assert largest_difference(*(stored_tensors(folder / run / name, folder) for run in ("two", "resumed"))) == 0
+    assert largest_difference(*(stored_tensors(folder / run / name) for run in ("two", "resumed"))) == 0
 
 
 @pytest.mark.parametrize("name", sorted(BALANCERS.keys() - {"fixed"}))

@@ -48,7 +48,7 @@ def test_the_served_weights_are_a_moving_average_of_the_trained_ones(job, tmp_pa
     funnelrank.train(job, ["train.average_steps=3", "checkpoint={every_steps: 1, keep: 99}"])
     name = f"heads.task=click.tower.{path}"
     for step, share in {4: 1, 10: 1 / 2, 22: 1 / 3}.items():
-        before, after = (stored_tensors(tmp_path / "run", tmp_path, each) for each in (step - 1, step))
+        before, after = (stored_tensors(tmp_path / "run", step=each) for each in (step - 1, step))
         expected = (1 - share) * before[f"dense/{name}"] + share * after[f"dense_optimizer/{name}/weight"]
         assert after[f"dense/{name}"] == pytest.approx(expected, abs=1e-6)
     assert np.abs(after[f"dense/{name}"] - after[f"dense_optimizer/{name}/weight"]).max() > 1e-4
