@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import Counter
 from functools import partial
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -107,9 +108,9 @@ def soak(models, stores, numbers, **surroundings):
         random = Random(number)
         store, name = random.choice(list(stores)), random.choice(COMMANDS)
         fault = random.choice(faults.ON_S3 if store == "s3" else faults.ANYWHERE)
-        place = stores[store] / "trial"
-        while True:  # the first time round only counts the command's moments, and a chosen one may never come
-            place.delete()
+        for attempt in count():  # the first only counts the command's moments, and a chosen one may never come
+            (stores["disk"] / "trials").delete()
+            place = stores[store] / f"trials/{number}-{attempt}"
             trial = Trial(models, name, place, random=random, **surroundings)
             moment = random.randrange(lengths[store, name]) if (store, name) in lengths else None
             with trial.start(moment) as victim:
