@@ -64,6 +64,3 @@ class Format:
 
 def _checksum(document: Document) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
-
-
-read, write = Format().read, Format().write

@@ -1,5 +1,6 @@
 """A disk as a store. A file is written as a draft beside it, and renamed."""
 
+import errno
 import fcntl
 import os
 import uuid
@@ -64,5 +65,8 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network disks cannot sync a folder
+            raise
     finally:
         os.close(descriptor)

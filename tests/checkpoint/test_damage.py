@@ -3,12 +3,15 @@
 import os
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import funnelrank
 from funnelrank import UserError
+from funnelrank.runs.checkpoints import Checkpoints, Progress
+from funnelrank.storage import locate
 from tests.logs import funnel, small_job, snapshot, write
 from tests.programs import whole_steps
 from tests.teams import largest_difference, stored_tensors
@@ -72,6 +75,17 @@ def test_other_commands_refuse_a_damaged_checkpoint_and_resuming_falls_back(orig
         funnelrank.train(job(original))
     assert "This checkpoint does not count" in caplog.text and "Going on from step 5" in caplog.text
     assert largest_difference(stored_tensors("run"), stored_tensors(original / "run")) == 0
+
+
+def test_a_run_can_be_used_after_falling_back_to_a_checkpoint_whose_best_is_gone(tmp_path):
+    checkpoints = Checkpoints(locate(tmp_path / "checkpoints"))
+    for step, best in {1: 1, 2: 1, 3: 3}.items():
+        checkpoints.mark_whole(progress := Progress(step, best_step=best, best_score=0.5), {"files": {}})
+        checkpoints.prune(progress, keep=2)
+    fallen_back = checkpoints.latest(before=3).progress
+    checkpoints.prune(fallen_back, keep=2)
+    checkpoints.mark_whole(replace(fallen_back, step=3), {"files": {}})
+    assert checkpoints.best().progress.step == 3
 
 
 def test_a_run_whose_checkpoints_are_all_damaged_is_refused_and_left_as_it_is(original):

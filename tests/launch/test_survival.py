@@ -31,7 +31,7 @@ def without_times(run_dir):
 
 
 def assert_same_run(folder, other):
-    assert largest_difference(stored_tensors(folder / "run", folder), stored_tensors(other, folder)) == 0
+    assert largest_difference(stored_tensors(folder / "run"), stored_tensors(other)) == 0
     assert without_times(folder / "run") == without_times(other)
 
 

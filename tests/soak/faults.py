@@ -73,7 +73,7 @@ def second_writer(trial, victim):
     if is_beside := trial.random.random() < 0.3:
         victim.go_on()
     with nullcontext() if is_beside else _frozen(victim):
-        trial.note = outcome_of(trial.rival)[0]
+        trial.note = f"{'beside' if is_beside else 'while frozen'}, the second {outcome_of(trial.rival)[0]};"
     yield
 
 

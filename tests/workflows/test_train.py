@@ -38,7 +38,7 @@ def test_a_run_folder_holds_the_resolved_job_a_log_checkpoints_and_a_summary(fol
 
 def test_every_table_and_dense_parameter_moves(folder):
     funnelrank.train(small_job(folder, checkpoint={"every_steps": 1, "keep": 10}))
-    first, last = (stored_tensors(folder / "run", folder, step) for step in (1, 10))
+    first, last = (stored_tensors(folder / "run", step=step) for step in (1, 10))
     weights = [name for name in first if name.startswith(("table/", "dense/"))]
     assert {"table/user", "table/colour", "table/price"} < set(weights)
     assert [name for name in weights if np.array_equal(first[name], last[name])] == []
@@ -49,7 +49,7 @@ def test_raising_the_epochs_extends_a_run_to_just_what_a_longer_one_would_be(fol
     funnelrank.train(job, ["train.epochs=2", f"run.dir={folder}/unbroken"])
     funnelrank.train(job)
     summary = funnelrank.train(job, ["train.epochs=2"])
-    assert largest_difference(*(stored_tensors(folder / run, folder) for run in ("run", "unbroken"))) == 0
+    assert largest_difference(*(stored_tensors(folder / run) for run in ("run", "unbroken"))) == 0
     assert [line["loss"] for line in journal(folder / "run")] == [line["loss"] for line in journal(folder / "unbroken")]
     assert funnelrank.train(job, ["train.epochs=2"]) == summary
 
@@ -69,7 +69,7 @@ def test_a_run_keeps_the_settings_that_its_job_leaves_out(folder, caplog):
         assert funnelrank.train(job | {"train": {}})["steps"] == 30  # the epochs may change, so theirs is the default
     (line,) = (each for each in caplog.messages if "keeps its own" in each)
     assert "train.batch_size=64, train.optimizer.lr=0.001, train.balance.kind=dwa" in line and "epochs" not in line
-    assert largest_difference(*(stored_tensors(folder / run, folder) for run in ("run", "unbroken"))) == 0
+    assert largest_difference(*(stored_tensors(folder / run) for run in ("run", "unbroken"))) == 0
 
 
 def test_a_run_with_no_checkpoint_passes_on_no_setting(folder):
@@ -136,7 +136,7 @@ def first_step(folder, name, *overrides):
     tiny = ["embeddings.lr=1e-30", "train.optimizer.lr=1e-30"]
     for run, changes in (("before", tiny), (name, overrides)):
         funnelrank.train(job, [f"run.dir={folder}/{run}", *changes])
-    before, after = (stored_tensors(folder / run, folder) for run in ("before", name))
+    before, after = (stored_tensors(folder / run) for run in ("before", name))
     return {key: after[key] - before[key] for key in after if key.startswith(("table/", "dense/"))}
 
 
@@ -199,16 +199,6 @@ def test_data_that_has_moved_is_the_same_and_data_that_was_rewritten_is_not(fold
     write(funnel(640, seed=5), moved / "a.parquet", row_group_size=50)
     with pytest.raises(UserError, match=r"data.train: changed \S+a.parquet"):
         funnelrank.train(small_job(folder), [f"data.train={moved}", "train.epochs=3"])
-
-
-@pytest.mark.parametrize("file", ["*.bin", "checkpoint.json"])
-def test_a_damaged_checkpoint_does_not_count(folder, file):
-    job = small_job(folder, checkpoint={"every_steps": 5})
-    funnelrank.train(job)
-    whole = stored_tensors(folder / "run", folder)
-    next((folder / "run" / "checkpoints" / "step-000000010").glob(file)).write_bytes(b"cut short")
-    funnelrank.train(job)
-    assert largest_difference(stored_tensors(folder / "run", folder, 10), whole) == 0
 
 
 def test_a_run_from_a_later_release_is_refused_by_its_version(folder):
