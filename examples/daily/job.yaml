@@ -1,9 +1,10 @@
-# run.py sets run.dir, run.warm_start and data.train for each day.
+# run.py sets run.dir, run.warm_start, data.train and data.valid for each day.
 run:
   dir: runs/daily/run
 data:
   train: ../shared/data/kuairand/train
   group: user_id
+  item: video_id
 features:
   user_id:     {type: id, buckets: 100000}
   video_id:    {type: id, buckets: 50000}

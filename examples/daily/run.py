@@ -20,23 +20,29 @@ def main(job: str, logs: Path, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with open(out / ".lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # a second copy waits, and then finds nothing to do
-        good = None
+        good, unlearnt = None, []
         for day, next_day in pairwise(days):
             here = out / day.name.removeprefix("dt=")
+            unlearnt.append(day)
             if not (here / "decision.json").exists():
-                release(job, day, next_day, here, good)
-            passed = json.loads((here / "decision.json").read_text())["passed"]
-            print(here.name, "passed" if passed else "refused", flush=True)
-            good = here if passed else good
+                release(job, unlearnt, next_day, here, good)
+            decision = json.loads((here / "decision.json").read_text())
+            print(here.name, "passed" if decision["passed"] else "refused", flush=True)
+            for reason in decision.get("reasons", ()):
+                print(f"  {reason}", file=sys.stderr)
+            if decision["passed"]:
+                good, unlearnt = here, []
         point(out / "current", good / "bundle")
 
 
-def release(job: str, day: Path, next_day: Path, here: Path, good: Path | None) -> None:
+def release(job: str, days: list[Path], next_day: Path, here: Path, good: Path | None) -> None:
     """Each step can be done again. The decision is written last, so a day that has one is whole."""
     run = here / "run"
-    keys = {"run.dir": run, "data.train": day} | ({"run.warm_start": good / "run"} if good else {})
-    funnelrank.train(job, [f"{key}={json.dumps(str(path))}" for key, path in keys.items()])
-    funnelrank.fuse(run, next_day)
+    keys = {"run.dir": run, "data.train": days, "data.valid": 0.1} | ({"run.warm_start": good / "run"} if good else {})
+    funnelrank.train(job, [f"{key}={json.dumps(value, default=str)}" for key, value in keys.items()])
+    funnelrank.fuse(run)  # on the tenth that was held out, so the next day's rows are new to both models
+    funnelrank.report(run, out=here / "report.html")
+    (here / "metrics.json").write_text(json.dumps(funnelrank.evaluate(run, next_day, served=True), indent=2))
     decision = funnelrank.compare(good / "bundle", run, next_day) if good else {"passed": True}
     if decision["passed"]:
         funnelrank.export(run, out=here / "bundle")

@@ -9,23 +9,31 @@ from funnelrank.errors import Error, UserError, listing
 
 
 def as_comparison(result: Mapping[str, Any]) -> None:
+    """Of the score, only the metrics that decide."""
     units = f"resampled by {result['group']}" if result["group"] else "resampled by row"
-    as_line(f"{result['rows']:,} rows, {units}; margin {100 * result['margin']:g}% of the old value.")
+    as_line(f"{result['rows']:,} rows, {units}. The metrics with a margin decide.")
     for part in each_slice(result):
+        scores = {f"score for {name}": each for name, each in part.get("score", {}).items() if each["verdict"]}
         lines = [
             [name, key, cell(each["old"]), cell(each["new"]), *_change(each)]
-            for name, task in part["tasks"].items()
+            for name, task in [*scores.items(), *part["tasks"].items()]
             for key, each in task.items()
-            if isinstance(each, dict) and each["new"] is not None
+            if isinstance(each, dict) and each["new"] is not None and (each["decides"] or name not in scores)
         ]
-        as_table(["task", "metric", "old", "new", "difference", "95% interval", ""], lines)
-        verdicts = (f"{name}: {task['verdict'] or 'too few rows'}" for name, task in part["tasks"].items())
+        as_table(["task", "metric", "old", "new", "difference", "95% interval", "margin", ""], lines)
+        verdicts = (f"{name}: {each['verdict'] or 'too few rows'}" for name, each in (scores | part["tasks"]).items())
         as_line("; ".join(verdicts) + (". A seesaw: one task gains and another loses." if part["seesaw"] else "."))
+
+
+def as_reasons(result: Mapping[str, Any]) -> None:
+    for reason in result["reasons"]:
+        as_line(f"Against NEW: {reason}")
 
 
 def _change(change: Mapping[str, Any]) -> list[str]:
     interval = " to ".join(map(_signed, change["interval"])) if change["interval"] else "null"
-    return [_signed(change["difference"]), interval, "" if change["verdict"] in (None, "same") else change["verdict"]]
+    judged = [cell(change["margin"]), change["verdict"].replace("same", "")] if change["decides"] else ["", ""]
+    return [_signed(change["difference"]), interval, *judged]
 
 
 def _signed(value: float | None) -> str:
@@ -33,9 +41,8 @@ def _signed(value: float | None) -> str:
 
 
 def require_passed(result: Mapping[str, Any]) -> None:
-    verdicts = {name: task["verdict"] for name, task in result["tasks"].items()}
-    if worse := [name for name, verdict in verdicts.items() if verdict == "worse"]:
-        raise Error(f"--gate: NEW is worse than OLD on {listing(worse)}.")
+    if result["reasons"]:
+        raise Error("\n  ".join(["--gate: NEW is refused.", *result["reasons"]]))
     if not result["passed"]:
-        unknown = listing(name for name, verdict in verdicts.items() if not verdict)
+        unknown = listing(name for name, task in result["tasks"].items() if not task["verdict"])
         raise UserError(f"--gate: DATA has too few rows or groups to judge {unknown}. Give more.")

@@ -83,17 +83,23 @@ def compare(
     new: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
     data: Data,
     json: Json = False,
-    gate: Annotated[bool, typer.Option("--gate", help="Exit 1 if NEW is worse on any task.")] = False,
+    gate: Annotated[bool, typer.Option("--gate", help="Exit 1 if NEW is worse than OLD, or lacks a column.")] = False,
     margin: Annotated[
-        float, typer.Option(metavar="SHARE", help="A change counts beyond this share of the old value.")
-    ] = 0.001,
+        float | None,
+        typer.Option(metavar="SHARE", help="A change counts beyond this share of the old value. Default: estimated."),
+    ] = None,
     by: By = None,
+    allow_drop: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="A column, or a task, that NEW may lack. Repeatable.")
+    ] = None,
 ) -> None:
     """Print the differences between two models, with their 95% intervals."""
-    result = funnelrank.compare(old, new, data, by=by, margin=margin)
+    result = funnelrank.compare(old, new, data, by=by, margin=margin, allow_drop=allow_drop or ())
     (printing.as_json if json else comparison.as_comparison)(result)
     if gate:
         comparison.require_passed(result)
+    elif not json:
+        comparison.as_reasons(result)
 
 
 @app.command()

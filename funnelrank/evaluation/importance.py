@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from funnelrank.evaluation.comparison import Paired, compare_rows
+from funnelrank.evaluation.comparison import Comparison, Paired
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.types.base import Encoded, LookedUp
@@ -32,7 +32,7 @@ def measure_importance(
     for at, feature in enumerate(ranked, 1):
         log.info('Permuting "%s" (%d of %d) in %s rows.', feature.name, at, len(ranked), f"{len(rows):,}")
         paired = Paired(rows, intact, predict(permuted(rows, encoding, feature.name, order)))
-        tasks = compare_rows(graph, graph.outputs, partial(iter, [paired]), 0)["tasks"]
+        tasks = Comparison(graph, graph.outputs, partial(iter, [paired])).result()["tasks"]
         table = feature.table if isinstance(feature, LookedUp) else None
         features[feature.name] = {
             "table": table,

@@ -5,27 +5,29 @@ from statistics import NormalDist
 
 import numpy as np
 
-_FEWEST_UNITS = 10
-_Z = NormalDist().inv_cdf(0.975)
+FEWEST_UNITS = 10
+Z_95 = NormalDist().inv_cdf(0.975)
 
 
-def half_width(influences: np.ndarray) -> float | None:
-    """Half of the 95% interval: the limit of resampling the units, with no random draw. None with too few."""
+def standard_error(influences: np.ndarray) -> tuple[float, float] | None:
+    """The limit of resampling the units, with no random draw; and its degrees of freedom. None with too few."""
     units = len(influences)
-    if units < _FEWEST_UNITS:
+    if units < FEWEST_UNITS:
         return None
     squares = influences**2
     if not (total := float(squares.sum())):
-        return 0.0
+        return 0.0, units - 1
     # Where a few units hold most of the variance, such as heavy users or rare events, the variance is itself
     # uncertain. Satterthwaite's degrees of freedom widen the interval for that.
     freedom = 2 / max(float(((squares / total) ** 2).sum()) - 1 / units, 2 / (units - 1))
-    return _student(freedom) * math.sqrt(total * units / (units - 1))
+    return math.sqrt(total * units / (units - 1)), freedom
 
 
-def _student(freedom: float) -> float:
-    """The t distribution's 97.5th percentile, by the Cornish-Fisher series. It is within 1% from 2 degrees up."""
-    z = _Z
+def student(freedom: float, z: float) -> float:
+    """The t distribution's percentile that a normal one has at `z`, by the Cornish-Fisher series.
+
+    The 97.5th is within 1% from 2 degrees up.
+    """
     terms = [
         z,
         (z**3 + z) / 4,

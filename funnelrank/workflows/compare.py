@@ -2,7 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,47 +11,70 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.errors import UserError, listing
-from funnelrank.evaluation.comparison import Paired, compare_rows
+from funnelrank.evaluation.comparison import Comparison, Paired
+from funnelrank.evaluation.gate import Gate, reasons
+from funnelrank.evaluation.metrics import scored_outputs
 from funnelrank.evaluation.slices import Slices
 from funnelrank.features.encoding import NO_FEATURES, Encoder
 from funnelrank.job.graph import Output, TaskGraph
+from funnelrank.job.score import SCORE
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.reader import Reader
 from funnelrank.stream.rows import Rows
 from funnelrank.workflows.contenders import Contender, contender
-from funnelrank.workflows.held_out import DataLike, PathLike, if_present, scan_data
+from funnelrank.workflows.held_out import DataLike, PathLike, scan_data, with_logged_columns
 
 log = logging.getLogger(__name__)
 
 
 def compare(
-    old: PathLike, new: PathLike, data: DataLike, *, by: str | None = None, margin: float = 0.001
+    old: PathLike,
+    new: PathLike,
+    data: DataLike,
+    *,
+    by: str | None = None,
+    margin: float | None = None,
+    allow_drop: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Measures two models on the same rows. Each is a run, a bundle, or a job file, which stands for its baseline.
+    """Measures two models on rows that neither has used. Each is a run, a bundle, or a job file for its baseline.
 
-    Returns `{"passed", "rows", "seesaw", "tasks": {task: {"verdict", metric: {"old", "new", "difference",
-    "interval", "verdict"}}}}`. A difference counts once it is beyond its 95% interval, and beyond `margin`,
-    a share of the old value. `by` names a column, and adds `"slices"`: the same for each of its values.
+    Returns `{"passed", "reasons", "rows", "seesaw", "tasks": {task: {"verdict", metric: {"old", "new", "difference",
+    "interval", "margin", "verdict", "decides"}}}}`, and the like under `"score"` if `new` has one. A difference counts
+    once it is beyond the noise of the rows and of retraining. `margin`, a share of the old value, replaces the latter.
+    `allow_drop` names columns, or tasks, that `new` may lack. `by` names a column, and adds `"slices"`: the same for
+    each of its values.
     """
-    if not 0 <= margin < 1:
+    if margin is not None and not 0 <= margin < 1:
         raise UserError(f"--margin: is {margin}, but must be a share from 0 up to 1, such as 0.001 for 0.1%.")
     manifest = scan_data(data)
     before, after = contender(old, "OLD", manifest), contender(new, "NEW", manifest)
-    outputs = _common_outputs(before, after)
+    common = _common_outputs(before, after)
+    outputs = common + scored_outputs(common if after.fusion else [])
     slices = None if by is None else Slices.find(manifest, by)
-    weight = if_present(after.weight, manifest, "DATA", "(data.weight), so each of its rows counts once")
-    group = if_present(
-        after.group or before.group, manifest, "DATA", "(data.group), so the intervals take its rows as independent"
-    )
-    encoder = Encoder(NO_FEATURES, after.graph, weight, group, keep=[slices.field] if slices else ())
-    encoder.check(manifest)
+    named = Encoder(NO_FEATURES, after.graph, after.weight, after.group or before.group)
+    named = replace(named, request=after.request or before.request, keep=[slices.field] if slices else ())
+    encoder = with_logged_columns(named, named, manifest, "DATA")
     with tempfile.TemporaryDirectory() as scratch:
         predicted = [
             _predictions(model, data, outputs, f"{scratch}/{at}.parquet") for at, model in enumerate((before, after))
         ]
-        result = compare_rows(after.graph, outputs, partial(_paired, encoder, manifest, predicted), margin, slices)
-    passed = all(task["verdict"] in ("same", "better") for task in result["tasks"].values())
-    return {"passed": passed, "margin": margin, "group": group} | result
+        compared = Comparison(after.graph, outputs, partial(_paired, encoder, manifest, predicted), slices=slices)
+    gate = Gate(after.graph, before.lineage.rows or after.lineage.rows, before.goals | after.goals, margin)
+    result = gate.judge(compared.result())
+    allowed = {allow_drop} if isinstance(allow_drop, str) else set(allow_drop)
+    found = [*reasons(result, bool(before.fusion)), *_dropped(before, after, common, allowed)]
+    passed = not found and all(task["verdict"] for task in result["tasks"].values())
+    return {"passed": passed, "reasons": found, "margin": margin, "group": encoder.group or encoder.request} | result
+
+
+def _dropped(old: Contender, new: Contender, common: list[Output], allowed: set[str]) -> Iterator[str]:
+    cure = "If that is meant, say --allow-drop"
+    if old.fusion and not new.fusion and SCORE not in allowed:
+        yield f"OLD serves a score, and NEW has none. Run `funnelrank fuse` on it. {cure} {SCORE}."
+    for each in old.graph.outputs:
+        if each not in common and not {each.column, each.task} & allowed:
+            loss = "NEW's is for another label" if each in new.graph.outputs else "NEW does not"
+            yield f"OLD serves {each.column}, and {loss}. {cure} {each.column}."
 
 
 def _common_outputs(old: Contender, new: Contender) -> list[Output]:
@@ -62,10 +86,8 @@ def _common_outputs(old: Contender, new: Contender) -> list[Output]:
             f"OLD and NEW have no task in common: {old.place} predicts {listing(before)}, and {new.place} predicts "
             f"{listing(after)}. A task needs the same name, label, kind, `where` and parents in both."
         )
-    for name in before | after:
-        if name not in common:
-            side = "NEW" if name not in before else "OLD" if name not in after else None
-            log.warning('task "%s" is not compared: %s.', name, f"only {side} has it" if side else "its label differs")
+    for name in after.keys() - before.keys():
+        log.warning('task "%s" is not compared: only NEW has it.', name)
     return [each for each in new.graph.outputs if each.task in common]
 
 
@@ -83,7 +105,7 @@ def _predictions(model: Contender, data: DataLike, outputs: list[Output], file: 
         return rows
 
     model.predict(data, file)
-    return Reader(scan_data(file), [each.column for each in outputs], finite)
+    return Reader(scan_data(file), {each.column for each in outputs if model.fusion or each.column != SCORE}, finite)
 
 
 def _paired(encoder: Encoder, manifest: Manifest, predicted: list[Reader]) -> Iterator[Paired]:
@@ -93,4 +115,4 @@ def _paired(encoder: Encoder, manifest: Manifest, predicted: list[Reader]) -> It
     for chunk in encoder.reader(manifest).read(manifest.pieces()):
         tables = (pa.concat_batches(stream.take(len(chunk))) for stream in streams)
         old, new = ({name: table[name].to_numpy() for name in table.schema.names} for table in tables)
-        yield Paired(chunk, old, new)
+        yield Paired(chunk, {SCORE: np.zeros(len(chunk))} | old, new)  # a first score must at least beat a constant

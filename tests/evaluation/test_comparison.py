@@ -3,13 +3,17 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from funnelrank.evaluation.comparison import Paired, compare_rows
+from funnelrank.evaluation.comparison import Comparison, Paired
+from funnelrank.evaluation.gate import Gate
 from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
 
 GRAPH = TaskGraph({"click": Task(label="click"), "spend": Task(label="spend", kind="amount")})
-METRICS = [("click", key) for key in ("auc", "gauc", "logloss", "calibration")] + [("spend", "mae"), ("spend", "rmse")]
+METRICS = [("click", key) for key in ("auc", "gauc", "ndcg@10", "mrr", "logloss", "calibration")] + [
+    ("spend", "mae"),
+    ("spend", "rmse"),
+]
 
 
 def world(users, seed):
@@ -27,7 +31,7 @@ def world(users, seed):
     return pa.record_batch(rows), model(0.8), model(0.6)
 
 
-def compared(rows, old, new, group="user", margin=0.0, chunk=10**9):
+def compared(rows, old, new, group="user", margin=None, chunk=10**9):
     encoder = Encoder(Encoding(tables={}, features=[], label_means={}, negative_shares={}), GRAPH, "weight", group)
     chunks = [
         Paired(
@@ -36,7 +40,7 @@ def compared(rows, old, new, group="user", margin=0.0, chunk=10**9):
         )
         for start in range(0, len(rows), chunk)
     ]
-    return compare_rows(GRAPH, GRAPH.outputs, lambda: iter(chunks), margin)
+    return Gate(GRAPH, 10**6, margin=margin).judge(Comparison(GRAPH, GRAPH.outputs, lambda: iter(chunks)).result())
 
 
 def coverage(truth, results, task, key):
@@ -52,7 +56,10 @@ def test_the_intervals_cover_the_truth_95_times_in_100():
     covered = {metric: coverage(truth, by_user, *metric) for metric in METRICS}
     assert all(0.92 <= share <= 0.98 for share in covered.values()), covered
     by_row = [compared(*trial, group=None) for trial in trials[:60]]
-    assert min(coverage(truth, by_row, *metric) for metric in METRICS if metric[1] != "gauc") < 0.85
+    assert (
+        min(coverage(truth, by_row, *metric) for metric in METRICS if metric[1] not in ("gauc", "ndcg@10", "mrr"))
+        < 0.85
+    )
 
 
 def test_the_differences_are_scikit_learns_and_the_interval_is_a_bootstraps():

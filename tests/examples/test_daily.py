@@ -1,3 +1,4 @@
+import json
 import runpy
 from pathlib import Path
 
@@ -26,10 +27,11 @@ def test_a_bad_day_never_replaces_the_bundle_and_a_second_run_changes_nothing(tm
 
     bad = funnel(3000, 2)
     bad = bad.set_column(bad.column_names.index("user"), "user", [bad["user"].to_numpy() ^ 1])  # the ids are mixed up
-    for number, table in enumerate([funnel(500, 1), bad, funnel(3000, 3)], 1):
+    for number, table in enumerate([funnel(1000, 1), bad, funnel(12_000, 3)], 1):
         add_day(tmp_path, number, table)
     assert served_after_a_run() == "2026-01-01"
-    assert capsys.readouterr().out.split() == ["2026-01-01", "passed", "2026-01-02", "refused"]
+    printed = capsys.readouterr()
+    assert printed.out.split() == ["2026-01-01", "passed", "2026-01-02", "refused"] and "click's auc" in printed.err
     before = snapshot(out)
     assert served_after_a_run() == "2026-01-01" and snapshot(out) == before
 
@@ -39,7 +41,10 @@ def test_a_bad_day_never_replaces_the_bundle_and_a_second_run_changes_nothing(tm
     assert (out / "current").resolve().parent.name == "2026-01-01"
     add_day(tmp_path, 4, funnel(3000, 4))
     assert served_after_a_run() == "2026-01-03"
-    assert load_job(out / "2026-01-03" / "run" / "job.yaml").run.warm_start == str(out / "2026-01-01" / "run")
+    last = load_job(out / "2026-01-03" / "run" / "job.yaml")
+    assert last.run.warm_start == str(out / "2026-01-01" / "run")
+    assert [Path(each.path[0]).name for each in last.data.train] == ["dt=2026-01-02", "dt=2026-01-03"]
+    assert json.loads((out / "2026-01-03" / "metrics.json").read_text())["score"]["buy"]["joint_auc"] > 0.7
     assert np.isfinite(funnelrank.Scorer.load(out / "current").score(funnel(5))["score"]).all()
 
 

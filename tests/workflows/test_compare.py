@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from functools import partial
 
 import numpy as np
@@ -7,12 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from typer.testing import CliRunner
 
 import funnelrank
 from funnelrank import UserError
+from funnelrank.cli.commands import app
 from tests.logs import funnel, small_job, write
 from tests.programs import job_file, run
 from tests.teams import on_workers
+
+UPSIDE_DOWN = ("score.kind=product", "score.powers={pred_click: -1}")
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +25,7 @@ def models(tmp_path_factory):
     """`run` is sound. `crippled` sees no price, which is all that buying depends on."""
     folder = tmp_path_factory.mktemp("compare")
     write(funnel(4000), folder / "train" / "a.parquet")
+    write(funnel(1500, 2), folder / "valid.parquet")
     shop = pa.array([[10, 9, None][at % 3] for at in range(3000)])
     write(funnel(3000, 1).append_column("shop", shop), folder / "test.parquet", row_group_size=700)
     job = small_job(folder, data={"group": "user"}, train={"batch_size": 128, "optimizer": {"lr": 0.01}})
@@ -38,12 +44,51 @@ def test_the_gate_passes_a_model_against_itself_and_fails_a_crippled_one(models)
     same = gate("run.bundle", "--gate", "--json")
     assert same.returncode == 0 and json.loads(same.stdout)["tasks"]["buy"]["joint_auc"]["interval"] == [0, 0]
     failed = gate("crippled.bundle", "--gate", "--by", "colour")
-    assert failed.returncode == 1 and re.search("NEW is worse than OLD on .*buy", failed.stderr)
-    assert re.search(r"buy +auc +0\.7\d+ +0\.[45]\d+ +-0\.\d+ +-0\.\d+ to -0\.\d+ +worse", failed.stdout)
+    assert failed.returncode == 1
+    assert re.search(r"NEW is refused.*\n  buy's gauc is 0\.5000, against OLD's 0\.7", failed.stderr, re.DOTALL)
+    assert re.search(r"buy +gauc +0\.7\d+ +0\.5000 +-0\.\d+ +-0\.\d+ to -0\.\d+ +0\.\d+ +worse", failed.stdout)
     assert 'colour = "red"' in failed.stdout
-    assert gate("crippled.bundle").returncode == 0
+    told = gate("crippled.bundle")
+    assert told.returncode == 0 and "Against NEW: buy's gauc" in told.stdout
     unjudged = gate("crippled.bundle", "--gate", data=write(funnel(6), models / "few.parquet"))
     assert unjudged.returncode == 2 and "too few rows or groups" in unjudged.stderr
+
+
+def fused(models, folder, *overrides):
+    funnelrank.fuse(shutil.copytree(models / "run", folder), models / "valid.parquet", overrides)
+    return folder
+
+
+@pytest.mark.parametrize("old_has_score", [True, False])
+def test_a_score_that_is_upside_down_is_refused(models, tmp_path, old_has_score):
+    sound, data = fused(models, tmp_path / "sound"), models / "test.parquet"
+    old = sound if old_has_score else models / "run.bundle"
+    assert funnelrank.compare(old, sound, data)["passed"]
+    result = funnelrank.compare(old, fused(models, tmp_path / "new", *UPSIDE_DOWN), data)
+    assert not result["passed"] and result["reasons"][0].startswith("the score's gauc for click is")
+    assert ("a constant score's 0.5000" in result["reasons"][0]) != old_has_score
+
+
+def test_a_lost_score_is_refused_unless_it_is_named(models, tmp_path):
+    arguments = fused(models, tmp_path / "old"), models / "run.bundle", models / "test.parquet"
+    (reason,) = funnelrank.compare(*arguments, allow_drop=["pred_buy"])["reasons"]
+    assert reason.startswith("OLD serves a score, and NEW has none") and "--allow-drop score" in reason
+    assert CliRunner().invoke(app, ["compare", *map(str, arguments), "--gate", "--allow-drop", "score"]).exit_code == 0
+
+
+def test_rows_that_either_model_was_trained_or_fused_on_are_refused(models, tmp_path):
+    funnelrank.export(fused(models, tmp_path / "run"), out=tmp_path / "bundle")
+    copy, plain = shutil.copy(models / "valid.parquet", tmp_path / "copy.parquet"), models / "run.bundle"
+    for old, new, data, message in [
+        (plain, tmp_path / "run", [models / "test.parquet", copy], r"NEW was fused on .*copy\.parquet"),
+        (tmp_path / "bundle", plain, models / "valid.parquet", "OLD was fused on"),
+        (models / "run", plain, models / "train", "OLD was trained on"),
+        (models / "job.yaml", plain, models / "train", "OLD was trained on"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            funnelrank.compare(old, new, data)
+    fixed = fused(models, tmp_path / "fixed", "score.kind=product", "score.powers={pred_buy_joint: 1}")
+    assert funnelrank.compare(plain, fixed, copy)["passed"]  # nothing was fitted
 
 
 def test_runs_bundles_and_the_baseline_get_the_figures_that_they_have_alone(models):
@@ -59,11 +104,6 @@ def test_runs_bundles_and_the_baseline_get_the_figures_that_they_have_alone(mode
             assert result["tasks"][task][key][side] == pytest.approx(metrics["tasks"][task][key], abs=1e-5)
 
 
-def test_comparing_on_training_rows_warns(models, caplog):
-    funnelrank.compare(models / "run.bundle", models / "run", models / "train")
-    assert "shares files with NEW's data.train" in caplog.text
-
-
 def test_a_slice_has_the_figures_of_its_rows_alone(models):
     data, bundles = models / "test.parquet", (models / "run.bundle", models / "crippled.bundle")
     rows = pq.read_table(data)
@@ -77,16 +117,20 @@ def test_a_slice_has_the_figures_of_its_rows_alone(models):
     np.testing.assert_allclose(*(each["tasks"]["buy"]["auc"]["interval"] for each in (sliced, alone)), atol=1e-4)
 
 
-def test_a_task_is_common_only_if_its_label_is(models, tmp_path, caplog):
-    def against(tasks):
+def test_a_task_is_common_only_if_its_label_is_and_one_that_is_lost_must_be_named(models, tmp_path):
+    def against(tasks, **options):
         other = job_file(small_job(models, tasks=tasks), tmp_path)
-        return funnelrank.compare(models / "run.bundle", other, models / "test.parquet")
+        return funnelrank.compare(models / "run.bundle", other, models / "test.parquet", margin=0.2, **options)
 
     for tasks in ({"tap": {"label": "click"}}, {"click": {"label": "buy"}}):
         with pytest.raises(UserError, match="no task in common"):
             against(tasks)
-    assert list(against({"click": {"label": "click"}})["tasks"]) == ["click"]
-    assert 'task "buy" is not compared: only OLD has it' in caplog.text
+    click = {"click": {"label": "click"}}
+    lost = against(click, allow_drop=["pred_buy"])
+    assert list(lost["tasks"]) == ["click"] and not lost["passed"]
+    assert [each.partition(".")[0] for each in lost["reasons"]] == ["OLD serves pred_buy_joint, and NEW does not"]
+    assert against(click, allow_drop=["buy"])["passed"]
+    assert "pred_buy, and NEW's is for another label" in against(click | {"buy": {"label": "buy"}})["reasons"][0]
 
 
 @pytest.mark.parametrize(
