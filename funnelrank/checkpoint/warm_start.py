@@ -12,7 +12,6 @@ from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.embeddings.tables import Tables
 from funnelrank.errors import UserError, listing
 from funnelrank.features.keymaps import UNKNOWN, Hashed, Vocabulary
-from funnelrank.models.gates import Weighing
 from funnelrank.models.ranker import Ranker
 from funnelrank.runs.folder import WarmStart
 from funnelrank.workers.team import Team
@@ -27,8 +26,7 @@ def layout(ranker: Ranker) -> dict[str, Any]:
     rows = {
         f"{path}.{parameter}": {name: [at, at + 1] for at, name in enumerate(names)}
         for path, module in ranker.named_modules()
-        if isinstance(module, Weighing)
-        for parameter, names in module.row_names.items()
+        for parameter, names in getattr(module, "row_names", {}).items()
     }
     return {"output_rows": rows, "input_columns": ranker.input_columns()}
 
@@ -45,7 +43,7 @@ def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Sha
     for shard in state:
         kind, _, path = shard.name.partition("/")
         shape = stored.get(shard.name)
-        if shape is None or kind == "tally":
+        if shape is None or kind in ("tally", "counts", "carried_counts"):
             continue
         if kind in ("dense", "dense_optimizer") and shape and shard.shape:
             axes = [
@@ -61,6 +59,7 @@ def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Sha
     for old, new, axes in moves:
         new.tensor.copy_(_moved(old.tensor, new, *axes))
     _start_new_values_as_unknown(source, tables, team)
+    _carry_counts(source, tables, team)
     # A worker holds only some of the tables.
     everywhere = team.each(lambda: {shard.name: shard.shape for shard in state})
     if team.is_leader:
@@ -129,10 +128,35 @@ def _start_new_values_as_unknown(source: WarmStart, tables: Tables, team: Team) 
             shard.tensor[max(first - top, 0) : max(stop - top, 0)].copy_(row)
 
 
+def _carry_counts(source: WarmStart, tables: Tables, team: Team) -> None:
+    """Each task's two columns go to their new places. A new value of a vocabulary starts with none."""
+    old, new = source.encoding.counts, tables.encoding.counts
+    moves = [
+        (half * len(old.tasks) + old.tasks.index(task), half * len(new.tasks) + at)
+        for at, task in enumerate(new.tasks)
+        if task in old.tasks
+        for half in (0, 1)
+    ]
+    hashed = {each.name for each in tables.encoding.looked_up if isinstance(tables.encoding.tables[each.table], Hashed)}
+    loaded: list[tuple[Tensor, Tensor]] = []
+    parts: list[Shard] = []
+    for shard in tables.counts():
+        if source.counts_kept and (name := shard.name.partition("/")[2]) in old.features:
+            rows = shard._replace(tensor=torch.zeros(len(shard.tensor), old.width))
+            parts += _grown_parts(rows, (old.features[name].rows, old.width), name in hashed)
+            loaded.append((shard.tensor, rows.tensor))
+    loading.load(parts, source.checkpoint.folder, team)
+    for live, stored in loaded:
+        for was, now in moves:
+            live[:, now] = stored[:, was] * source.counts_kept
+
+
 def _list_the_rest(stored: dict[str, tuple[int, ...]], live: dict[str, tuple[int, ...]]) -> None:
     reshaped = {
         name for name in live.keys() & stored if name.startswith("table") and stored[name][1:] != live[name][1:]
     }
     for fate, names in {"start anew": (live.keys() - stored) | reshaped, "are left out": stored.keys() - live}.items():
-        if shown := sorted(name for name in names if not name.startswith(("dense_optimizer/", "tally/"))):
+        if shown := sorted(
+            name for name in names if not name.startswith(("dense_optimizer/", "tally/", "running_", "carried_"))
+        ):
             log.info("Warm start: these %s: %s.", fate, listing(shown, most=50))

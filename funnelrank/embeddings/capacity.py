@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from funnelrank.embeddings.collections import Collections
+from funnelrank.embeddings.collections import COUNTS, Collections
 from funnelrank.embeddings.planning import Cluster, plan_tables
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
@@ -26,15 +26,17 @@ class Part:
 
 
 def planned_parts(job: Job, encoding: Encoding, cluster: Cluster) -> Iterator[Part]:
-    plan, keys = plan_tables(job, encoding, cluster), Collections(job, encoding).table_keys
+    plan, collections = plan_tables(job, encoding, cluster), Collections(job, encoding)
     placed = {key: each for collection in plan.plan.values() for key, each in collection.items()}
-    for table, key in keys.items():
+    for table, key in collections.table_keys.items():
         for shard in placed[key].sharding_spec.shards:
             rows, columns = shard.shard_sizes
             weights = rows * columns * _FLOAT_BYTES
             state = {"rowwise_adagrad": rows * _FLOAT_BYTES, "adagrad": weights, "sgd": 0}[job.embeddings.optimizer]
+            where = _gpu_and_host(job, rows, weights, state)
+            if table in collections.features.get(COUNTS, ()):
+                state, where = 0, _counts_gpu_and_host(job, weights)
             if rows:
-                where = _gpu_and_host(job, rows, weights, state)
                 yield Part(table, placed[key].sharding_type, shard.placement.rank(), weights, state, *where)
 
 
@@ -44,3 +46,9 @@ def _gpu_and_host(job: Job, rows: int, weights: int, state: int) -> tuple[int, i
     # FBGEMM keeps a row-wise accumulator on the GPU, with the cache, its two indexes and a map of all rows.
     kept = state if job.embeddings.optimizer == "rowwise_adagrad" else 0
     return round(_CACHED * (weights + 16 * rows)) + 4 * rows + kept, weights + state - kept
+
+
+def _counts_gpu_and_host(job: Job, counts: int) -> tuple[int, int]:
+    """The host keeps a copy of what a warm start carried in, and two more for validating within a later epoch."""
+    copies = (bool(job.run.warm_start) + 2 * (job.train.epochs > 1)) * counts
+    return (counts, copies) if job.embeddings.placement == "device" else (0, counts + copies)

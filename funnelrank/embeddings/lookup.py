@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.collections import BAGS
+from funnelrank.embeddings.collections import BAGS, COUNTS
 from funnelrank.embeddings.packing import Packer, Shape, Unpacked
 from funnelrank.features.encoding import Encoding
 from funnelrank.models.inputs import Inputs, Items
@@ -21,12 +21,12 @@ class Lookup(NamedTuple):
 
     shape: Shape
     tasks: int
-    order: list[str]
-    """The features of the collection of bags, in the order of its columns, which depends on the plan."""
+    order: dict[str, list[str]]
+    """The features of the bags and of the counts, in the order of their columns, which depends on the plan."""
     words: Tensor
     """The dense model's part of the packed batch."""
     vectors: dict[str, Tensor]
-    """By collection: [batch, columns] for the bags, and [slots, width] for items."""
+    """By collection: [batch, columns] for the bags and the counts, and [slots, width] for items."""
 
     def update(self, gradients: Sequence[Tensor]) -> None:
         """Trains the tables, with a gradient for each of `vectors`."""
@@ -37,16 +37,19 @@ def as_inputs(lookup: Lookup, encoding: Encoding, packer: Packer) -> tuple[Input
     batch, rows = packer.unpack(lookup.words, lookup.shape, lookup.tasks), lookup.shape[0]
     blocks: dict[str, Tensor] = {}  # [batch, width], or a history's [batch, length, width]
     by_item = {each.name for each in packer.histories}
+    counts, order = _counts(lookup), lookup.order.get(BAGS, [])
     for collection, vectors in lookup.vectors.items():
+        if collection == COUNTS:
+            continue
         if collection != BAGS:
             slots = packer.slots(collection, lookup.shape)
             for name, block in zip(slots, vectors.split([rows * each for each in slots.values()]), strict=True):
                 blocks[name] = block.unflatten(0, (rows, -1)) if name in by_item else block
-        elif lookup.order == list(encoding.singles) and not batch.lengths:  # as the model takes them
-            return Inputs(vectors, batch.values, {}), batch
+        elif order == list(encoding.singles) and not batch.lengths:  # as the model takes them
+            return Inputs(vectors, batch.values, {}, counts), batch
         else:
             widths = {each.name: encoding.tables[each.table].dim for each in encoding.looked_up}
-            blocks |= zip(lookup.order, vectors.split([widths[name] for name in lookup.order], 1), strict=True)
+            blocks |= zip(order, vectors.split([widths[name] for name in order], 1), strict=True)
     for name, lengths in batch.lengths.items():
         if name not in by_item:
             blocks[name] = blocks[name] / lengths.clamp(min=1)
@@ -56,4 +59,12 @@ def as_inputs(lookup: Lookup, encoding: Encoding, packer: Packer) -> tuple[Input
         present = torch.arange(items.shape[1], device=items.device) < batch.lengths[name]
         histories[name] = Items(items, present, batch.gaps.get(name))
     pooled = torch.cat([batch.values[:, :0], *(blocks[each.name] for each in encoding.pooled)], 1)
-    return Inputs(pooled, batch.values, histories), batch
+    return Inputs(pooled, batch.values, histories, counts), batch
+
+
+def _counts(lookup: Lookup) -> Tensor | None:
+    """By the features' names."""
+    if (counts := lookup.vectors.get(COUNTS)) is None or (order := lookup.order[COUNTS]) == sorted(order):
+        return counts
+    blocks = dict(zip(order, counts.chunk(len(order), 1), strict=True))
+    return torch.cat([blocks[name] for name in sorted(order)], 1)

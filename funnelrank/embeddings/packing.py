@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.collections import BAGS, Collections
+from funnelrank.embeddings.collections import BAGS, COUNTS, POOLED, Collections
 from funnelrank.features.batch import Bags, Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import MISSING
@@ -29,6 +29,8 @@ Shape = tuple[int, ...]
 """What a batch is padded to: its rows, and then the length of each of `Packer.histories`."""
 Hints = Callable[[Batch, int], np.ndarray]
 """Further integers that the host works out for the dense model, from a batch and its padded rows."""
+_Jagged = tuple[list[np.ndarray], list[np.ndarray], list[int]]
+"""Ids, lengths and counts, feature after feature."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Unpacked(NamedTuple):
 
 class Packer:
     def __init__(self, encoding: Encoding, collections: Collections, is_pinned: bool, has_requests: bool) -> None:
-        self._has_requests = has_requests
+        self._has_requests, self._counts = has_requests, encoding.counts
         self._singles, self._features, self._is_pinned = encoding.singles, collections.features, is_pinned
         self._lists = [each.name for each in encoding.looked_up if each.name not in encoding.singles]
         self._values = sum(encoding.valued.values())
@@ -84,8 +86,10 @@ class Packer:
         parts[0] += [hints(batch, rows)] if hints else []
         counts: dict[str, int] = {}
         for collection, names in self._features.items():
-            ids, lengths, its_counts = self._jagged(batch, names)
-            parts += [ids, lengths, [] if collection == BAGS else self._places(batch, collection, shape)]
+            ids, lengths, its_counts = (
+                _single(self._counts.ids(batch)) if collection == COUNTS else self._jagged(batch, names)
+            )
+            parts += [ids, lengths, [] if collection in POOLED else self._places(batch, collection, shape)]
             counts |= zip(names, its_counts, strict=True)
 
         def size(array: np.ndarray) -> int:
@@ -107,22 +111,17 @@ class Packer:
         lengths = zip(self.histories, shape[1:], strict=True)
         return {each.name: (shape[0], length) for each, length in lengths if each.timestamps}
 
-    def _jagged(self, batch: Batch, names: list[str]) -> tuple[list[np.ndarray], list[np.ndarray], list[int]]:
-        """Ids, lengths and counts, feature after feature. A run of single ids is handled at once."""
-        ids, lengths = [], []
-        counts: list[int] = []
+    def _jagged(self, batch: Batch, names: list[str]) -> _Jagged:
+        """A run of single ids is handled at once."""
+        runs: list[_Jagged] = []
         for are_single, run in groupby(names, self._singles.__contains__):
             if are_single:
-                matrix = batch.ids[[self._singles[name] for name in run]]
-                is_full = (present := matrix != MISSING).all()
-                ids.append(matrix.ravel() if is_full else matrix[present])
-                lengths.append(present)
-                counts += [len(batch)] * len(matrix) if is_full else present.sum(axis=1).tolist()
-                continue
-            for bags in map(batch.lists.__getitem__, run):
-                ids.append(bags.ids)
-                lengths.append(bags.lengths[None])
-                counts.append(len(bags.ids))
+                runs.append(_single(batch.ids[[self._singles[name] for name in run]]))
+            else:
+                runs += [
+                    ([each.ids], [each.lengths[None]], [len(each.ids)]) for each in map(batch.lists.__getitem__, run)
+                ]
+        ids, lengths, counts = ([each for run in parts for each in run] for parts in zip(*runs, strict=True))
         return ids, lengths, counts
 
     def _places(self, batch: Batch, collection: str, shape: Shape) -> list[np.ndarray]:
@@ -150,6 +149,12 @@ class Packer:
             requests,
             hints,
         )
+
+
+def _single(ids: np.ndarray) -> _Jagged:  # [features, rows]
+    if (present := ids != MISSING).all():
+        return [ids.ravel()], [present], [ids.shape[1]] * len(ids)
+    return [ids[present]], [present], present.sum(axis=1).tolist()
 
 
 def _slots(bags: Bags, length: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardMetadata
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-from funnelrank.embeddings.collections import Collections
+from funnelrank.embeddings.collections import COUNTS, Collections, CountCollection
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.features import table_setting
@@ -64,6 +64,12 @@ class _ItemSharder(_AnySharding, EmbeddingCollectionSharder):
     pass
 
 
+class _CountSharder(_BagSharder):
+    @property
+    def module_type(self) -> Any:
+        return CountCollection
+
+
 class _OverGloo(NoopPerfModel):
     """Each kind of sharding in a plan has a round of exchanges of its own, which TorchRec does not count."""
 
@@ -71,23 +77,32 @@ class _OverGloo(NoopPerfModel):
         return float(super().rate(plan) + _GLOO_ROUND_MS * len({(each.path, each.sharding_type) for each in plan}))
 
 
-def fused_settings(job: Job) -> dict[str, Any]:
+def fused_settings(job: Job, collection: str | None = None) -> dict[str, Any]:
+    """Counting is plain SGD at a rate of one, on a gradient that is minus what is counted.
+
+    The kernel sums a batch's gradients for a row before it adds them, so float32 goes on counting past 2 ** 24.
+    """
+    if collection == COUNTS:
+        return {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 1.0}
     return {"optimizer": _OPTIMIZERS[job.embeddings.optimizer], "learning_rate": job.embeddings.lr, "eps": EPSILON}
 
 
 def sharders(job: Job) -> list[Any]:
     precision = CommType.BF16 if job.embeddings.exchange == "bf16" else CommType.FP32
     codecs = get_qcomm_codecs_registry(QCommsConfig(forward_precision=precision, backward_precision=precision))
-    return [
-        kind(fused_params=fused_settings(job), qcomm_codecs_registry=codecs) for kind in (_BagSharder, _ItemSharder)
+    learnt = [
+        each(fused_params=fused_settings(job), qcomm_codecs_registry=codecs) for each in (_BagSharder, _ItemSharder)
     ]
+    return [*learnt, _CountSharder(fused_params=fused_settings(job, COUNTS))]
 
 
 def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = False) -> Any:
     """A TorchRec ShardingPlan. It allocates nothing."""
     collections = Collections(job, encoding, by_item)
     # The planner takes the optimizer from the parameters, and not from the sharders. Untold, it leaves no room for it.
-    apply_optimizer_in_backward(_STATE_LIKE[job.embeddings.optimizer], collections.parameters(), {})
+    for collection, module in collections.named_children():
+        optimizer = "sgd" if collection == COUNTS else job.embeddings.optimizer
+        apply_optimizer_in_backward(_STATE_LIKE[optimizer], module.parameters(), {})
     # The kernel is forced: the `dense` one, which TorchRec may pick, has no fused optimizer either.
     kernel = "fused_uvm_caching" if cluster.device == "cuda" and job.embeddings.placement == "uvm" else "fused"
     owners = {each.table: job.features[each.source].table or each.source for each in encoding.looked_up}
@@ -97,6 +112,10 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
         shardings = ["table_wise"] if cluster.workers == 1 else _SHARDINGS[:2] if pinned == "auto" else [pinned]
         constraints[collections.table_keys[name]] = ParameterConstraints(
             sharding_types=shardings, compute_kernels=[kernel], min_partition=4 * -(-table.dim // (4 * cluster.workers))
+        )
+    for name in collections.features.get(COUNTS, ()):  # with no cache, since each epoch sets them anew from outside
+        constraints[collections.table_keys[name]] = ParameterConstraints(
+            sharding_types=_SHARDINGS[: min(cluster.workers, 2)], compute_kernels=[kernel.removesuffix("_caching")]
         )
     over_gloo = cluster.device == "cpu"
     topology = Topology(

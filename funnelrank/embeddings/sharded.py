@@ -10,7 +10,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingEnv
 
-from funnelrank.embeddings.collections import BAGS, Collections
+from funnelrank.embeddings.collections import COUNTS, POOLED, Collections
 from funnelrank.embeddings.planning import sharders
 from funnelrank.embeddings.shards import Shard
 from funnelrank.job.schema import Job
@@ -20,29 +20,32 @@ class ShardedTables:
     def __init__(self, job: Job, tables: Collections, plan: Any, group: ProcessGroup, device: torch.device) -> None:
         env = ShardingEnv.from_process_group(group)
         self._sharded = DistributedModelParallel(tables, env, device, plan, sharders(job), init_data_parallel=False)
-        self._features, self._keys = tables.features, tables.feature_keys
+        self._features, self._keys, self._shard_name = tables.features, tables.feature_keys, tables.shard_name
         self._names = {key: name for keys in (tables.table_keys, self._keys) for name, key in keys.items()}
 
     def weights(self) -> Iterator[Shard]:
         for key, sharded in self._sharded.state_dict().items():
-            yield from self._local("table", key, sharded)
+            yield from self._local(self._shard_name(self._table(key)), sharded)
 
     def optimizer_state(self) -> Iterator[Shard]:
         for key, state in self._sharded.fused_optimizer.state_dict()["state"].items():
             for sharded in state.values():
-                yield from self._local("table_optimizer", key, sharded)
+                yield from self._local(f"table_optimizer/{self._table(key)}", sharded)
 
-    def _local(self, kind: str, key: str, sharded: Any) -> Iterator[Shard]:
-        name = f"{kind}/{self._names[key.split('.')[-2]]}"  # collection.embeddings.TABLE.weight
+    def _table(self, key: str) -> str:
+        return self._names[key.split(".")[-2]]  # collection.embeddings.TABLE.weight
+
+    def _local(self, name: str, sharded: Any) -> Iterator[Shard]:
         for shard in sharded.local_shards():
             if shard.tensor.numel():  # a table with fewer rows than workers leaves some of them none
                 yield Shard(name, tuple(sharded.size()), tuple(shard.metadata.shard_offsets), shard.tensor.detach())
 
     def set_learning_rate(self, rate: float) -> None:
-        optimizer = self._sharded.fused_optimizer
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.zero_grad()  # this is what hands the rate to the kernels, which use it in backward
+        for collection in self._features.keys() - {COUNTS}:
+            optimizer = self._sharded.module.get_submodule(collection).fused_optimizer
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.zero_grad()  # this hands the rate to the kernels, which use it in backward
 
     def send(self, collection: str, ids: Tensor, lengths: Tensor, counts: dict[str, int]) -> Iterator[tuple[Any, ...]]:
         """Pauses after starting each round: of counts, which the host must then wait for, and of ids."""
@@ -61,7 +64,7 @@ class ShardedTables:
 
         def vectors() -> tuple[list[str], Tensor]:
             result, names = coming.wait(), self._features[collection]
-            if collection == BAGS:
+            if collection in POOLED:
                 return [self._names[key] for key in result.keys()], result.values()  # noqa: SIM118
             return names, torch.cat([result[self._keys[name]].values() for name in names])
 

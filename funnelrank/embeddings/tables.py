@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.collections import BAGS, Collections
+from funnelrank.embeddings.collections import COUNTS, POOLED, Collections
 from funnelrank.embeddings.lookup import Lookup
 from funnelrank.embeddings.packing import Packed, Packer
 from funnelrank.embeddings.sharded import ShardedTables
@@ -43,7 +43,7 @@ class Tables:
         self.packer = Packer(encoding, collections, is_pinned=is_on_gpu, has_requests=bool(listwise_column(job)))
         group = team.group if device.type == "cuda" else team.host_group
         self._held = (
-            WholeTables(job, encoding, collections, device)
+            WholeTables(job, collections, device)
             if is_whole(job, team)
             else ShardedTables(job, collections, plan, group, device)
         )
@@ -53,9 +53,14 @@ class Tables:
         for shard in self.weights():
             if (table := shard.name.removeprefix("table/")) not in but:
                 fill(shard, table, self._seed)
+        for shard in self.counts():
+            shard.tensor.zero_()
 
     def weights(self) -> list[Shard]:
-        return list(self._held.weights())
+        return [each for each in self._held.weights() if each.name.startswith("table/")]
+
+    def counts(self) -> list[Shard]:
+        return [each for each in self._held.weights() if each.name.startswith(f"{COUNTS}/")]
 
     def optimizer_state(self) -> list[Shard]:
         """Adagrad's sums of squares. SGD has none."""
@@ -89,10 +94,10 @@ class Tables:
         team.clock.charge("lookup")
         results = [wait() for wait in coming]
         team.clock.charge("exchange" if team.size > 1 else "lookup")
-        order, vectors = [], {}
+        order, vectors = {}, {}
         for collection, (names, found), places in zip(self._collections, results, request.places, strict=True):
-            if collection == BAGS:
-                order = names
+            if collection in POOLED:
+                order[collection] = names
             else:
                 slots = shape[0] * sum(self.packer.slots(collection, shape).values())
                 found = found.new_zeros(slots, found.shape[1]).index_add_(0, places, found)

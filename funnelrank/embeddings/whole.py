@@ -9,26 +9,25 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from funnelrank.embeddings.collections import BAGS, Collections
+from funnelrank.embeddings.collections import COUNTS, POOLED, Collections
 from funnelrank.embeddings.planning import fused_settings
 from funnelrank.embeddings.shards import Shard, whole
-from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 
 _PLACES = {"cuda": (EmbeddingLocation.DEVICE, ComputeDevice.CUDA), "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU)}
 
 
 class WholeTables:
-    def __init__(self, job: Job, encoding: Encoding, collections: Collections, device: torch.device) -> None:
-        self._features, table_of = collections.features, {each.name: each.table for each in encoding.looked_up}
+    def __init__(self, job: Job, collections: Collections, device: torch.device) -> None:
+        self._features, self._shard_name, table_of = collections.features, collections.shard_name, collections.table_of
         self._tables = {key: sorted({table_of[name] for name in names}) for key, names in self._features.items()}
         self._kernels = {
             collection: SplitTableBatchedEmbeddingBagsCodegen(
-                [(encoding.tables[name].rows, encoding.tables[name].dim, *_PLACES[device.type]) for name in tables],
+                [(*collections.shapes[name], *_PLACES[device.type]) for name in tables],
                 [tables.index(table_of[name]) for name in self._features[collection]],
-                pooling_mode=PoolingMode.SUM if collection == BAGS else PoolingMode.NONE,
+                pooling_mode=PoolingMode.SUM if collection in POOLED else PoolingMode.NONE,
                 device=device,
-                **fused_settings(job),
+                **fused_settings(job, collection),
             )
             for collection, tables in self._tables.items()
         }
@@ -36,7 +35,7 @@ class WholeTables:
     def weights(self) -> Iterator[Shard]:
         for collection, kernel in self._kernels.items():
             for name, weights in zip(self._tables[collection], kernel.split_embedding_weights(), strict=True):
-                yield whole(f"table/{name}", weights)
+                yield whole(self._shard_name(name), weights)
 
     def optimizer_state(self) -> Iterator[Shard]:
         for collection, kernel in self._kernels.items():
@@ -44,8 +43,8 @@ class WholeTables:
                 yield from (whole(f"table_optimizer/{name}", each) for each in state.values())
 
     def set_learning_rate(self, rate: float) -> None:
-        for kernel in self._kernels.values():
-            kernel.set_learning_rate(rate)
+        for collection in self._kernels.keys() - {COUNTS}:
+            self._kernels[collection].set_learning_rate(rate)
 
     def send(self, collection: str, ids: Tensor, lengths: Tensor, counts: dict[str, int]) -> Iterator[tuple[Any, ...]]:
         return repeat((ids.long(), torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.long())), 3)

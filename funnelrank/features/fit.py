@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from funnelrank.features.batch import Batch
+from funnelrank.features.counted import fit_counts
 from funnelrank.features.coverage import shares_of
 from funnelrank.features.encoding import Encoder, Encoding, require_columns
 from funnelrank.features.growth import Earlier
@@ -46,7 +47,8 @@ def fit_with_sample(job: Job, manifest: Manifest, earlier: Earlier | None = None
     if earlier:
         earlier.check_tables(encoding.tables)
         means = earlier.label_means(job, means)
-    fitted = {"label_means": means, "negative_shares": negatives, "shares": shares_of(plain, rows)}
+    fitted: dict[str, object] = {"label_means": means, "negative_shares": negatives, "shares": shares_of(plain, rows)}
+    fitted |= {"counts": fit_counts(job, encoding, rows, len(rows) / manifest.rows, earlier)}
     return encoding.model_copy(update=fitted), rows
 
 

@@ -43,7 +43,7 @@ class KeyCounts:
 
     @property
     def distinct(self) -> int:
-        """In all the data, as estimated. As far as the log is sorted by this key, each row group has values of its own."""
+        """In all the data. As far as the log is sorted by this key, each row group has values of its own."""
         repeated = self.groups[self.counts > 1]
         sortedness = float(np.mean(repeated == 1)) if len(repeated) else 0.0
         if_sorted = distinct_in_all(self.counts, self.sample.share_within) / self.sample.share_of_groups

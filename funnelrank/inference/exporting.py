@@ -23,7 +23,7 @@ from funnelrank.serving.export.probe import probe
 from funnelrank.serving.export.request import Export
 from funnelrank.serving.fusion_file import confirm_fusion
 from funnelrank.serving.model import ServedModel
-from funnelrank.serving.tables import write_tables
+from funnelrank.serving.tables import stored_shapes, write_tables
 from funnelrank.storage import Location
 from funnelrank.workers.team import Team
 
@@ -40,7 +40,7 @@ def export(asked: Export, team: Team) -> dict[str, Any]:
 
         def copy_tables(checkpoint: Location) -> None:
             with asked.out.reporting("be written"):
-                write_tables(files.path("tables"), encoding.tables, asked.precision, _blocks(encoding, checkpoint))
+                write_tables(files.path("tables"), encoding, asked.precision, _blocks(encoding, checkpoint))
 
         saved = load_best(network, asked.run, copy_tables)
         team.lead(partial(confirm_fusion, asked.run, saved, asked.fusion))
@@ -79,9 +79,9 @@ def _answer(network: Network, batch: Batch) -> Answer:
 def _blocks(encoding: Encoding, checkpoint: Location) -> Iterator[tuple[str, int, np.ndarray]]:
     """From the checkpoint, so that no worker is sent another's shard."""
     stored = StoredTensors(checkpoint)
-    for name, table in encoding.tables.items():
-        size = _BLOCK_BYTES // (4 * table.dim)
-        for first in range(0, table.rows, size):
-            block = torch.empty(min(size, table.rows - first), table.dim)
-            stored.fill([Shard(f"table/{name}", (table.rows, table.dim), (first, 0), block)])
+    for name, (rows, width) in stored_shapes(encoding).items():
+        size = _BLOCK_BYTES // (4 * width)
+        for first in range(0, rows, size):
+            block = torch.empty(min(size, rows - first), width)
+            stored.fill([Shard(name, (rows, width), (first, 0), block)])
             yield name, first, block.numpy()

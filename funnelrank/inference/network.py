@@ -56,11 +56,12 @@ class Network:
     def inputs(self, lookup: Lookup) -> tuple[Inputs, Unpacked]:
         return as_inputs(lookup, self.encoding, self.tables.packer)
 
+    def dense_weights(self) -> list[Shard]:
+        return [whole(f"dense/{name}", each) for name, each in self.ranker.state_dict().items()]
+
     def weights(self) -> list[Shard]:
-        return [
-            *self.tables.weights(),
-            *(whole(f"dense/{name}", each) for name, each in self.ranker.state_dict().items()),
-        ]
+        """All that scoring reads."""
+        return [*self.tables.weights(), *self.tables.counts(), *self.dense_weights()]
 
 
 def _tables_stay_on_host(placement: str, team: Team) -> bool:

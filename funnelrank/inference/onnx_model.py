@@ -19,6 +19,7 @@ _OUTPUT = "predictions"
 
 def named_inputs(inputs: Inputs) -> dict[str, Tensor]:
     named = {"pooled": inputs.pooled, "values": inputs.values}
+    named |= {} if inputs.counts is None else {"counts": inputs.counts}
     for name, items in inputs.histories.items():
         named |= {f"items/{name}": items.embeddings, f"present/{name}": items.present}
         if items.gaps is not None:
@@ -37,14 +38,14 @@ class _Served(nn.Module):
             name: Items(named[f"items/{name}"], named[f"present/{name}"], named.get(f"gaps/{name}"))
             for name in self.ranker.encoder.history_widths
         }
-        logits = self.ranker(Inputs(named["pooled"], named["values"], histories)).logits
+        logits = self.ranker(Inputs(named["pooled"], named["values"], histories, named.get("counts"))).logits
         return self.ranker.predictions(logits)[0][:, self._tasks]
 
 
 def write_onnx(ranker: Ranker, graph: TaskGraph, example: Mapping[str, np.ndarray], path: Path) -> None:
     served, names = served_tasks(graph), list(example)
     axes = {name: {0: "rows"} for name in (*names, _OUTPUT)}
-    for name in names[2:]:
+    for name in (each for each in names if "/" in each):
         axes[name][1] = f"length/{name.partition('/')[2]}"
     # The logits are one tensor, which would keep every tower alive. With zeros there, the exporter drops the rest.
     hooks = [

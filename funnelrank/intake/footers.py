@@ -37,6 +37,7 @@ def differing_schemas(job: Job, train: Manifest, valid: Manifest | None) -> Iter
         first: dict[pa.DataType, str] = {}
         for path, kind in (train.types(column) | (valid.types(column) if valid else {})).items():
             first.setdefault(kind, path)
+        first.pop(pa.null(), None)
         if len(first) > 1:
             places = listing(f"{kind} in {path}" for kind, path in first.items())
             message = f'column "{column}" is {places}. Check that its meaning is the same, and write it in one type.'

@@ -59,9 +59,10 @@ class Tower(_Network):
 
 
 class Expert(_Network):
-    kind: Annotated[str, _one_of_or_plugin("mlp", "din", "transformer")] = "mlp"
-    """`mlp`; `din` or `transformer`, which also read the histories through their own encoder; or a module of your own,
-    as `package.module:Class`. Above the first level every expert is an MLP."""
+    kind: Annotated[str, _one_of_or_plugin("mlp", "cross", "din", "transformer")] = "mlp"
+    """`mlp`; `cross`, which puts DCN-v2's cross layers before it; `din` or `transformer`, which also read the histories
+    through their own encoder; or a module of your own, as `package.module:Class`. Above the first level every
+    expert is an MLP."""
     name: Name | None = None
     """Names the expert's weights, and seeds them. Default: `mlp1`, `mlp2` and so on."""
     features: Annotated[list[Name], Field(min_length=1)] | None = None
@@ -113,6 +114,8 @@ class Model(Section):
     """The structure that the tasks share."""
     embedding_dim: Width = 16
     """The width of each table that does not state its own."""
+    counts: bool = True
+    """Whether the model also reads how often each id, rare category and exact number was seen, and with what labels."""
     experts: Annotated[dict[str, Group], short_for(SHARED)] | None = None
     """The shared experts: a count, or a list. For `cgc` and `ple` it may map `shared` and each task to such a group; a
     group that is not listed gets one `mlp`."""

@@ -11,7 +11,7 @@ from funnelrank.job.graph import TaskGraph
 from funnelrank.job.metrics import check_validation_metric, require_groups
 from funnelrank.job.model import Model
 from funnelrank.job.score import Score
-from funnelrank.job.section import Mistake, Name, Section, at_most, short_for
+from funnelrank.job.section import Mistake, Name, Positive, Section, at_most, short_for
 from funnelrank.job.sources import Data, PathText
 from funnelrank.job.tasks import MAX_TASKS, Task
 from funnelrank.job.training import Checkpoint, Embeddings, Launch, Monitor, Train, Validate
@@ -24,6 +24,8 @@ class Run(Section):
     """Seeds the order of the rows and the initial weights."""
     warm_start: PathText | None = None
     """Another run's folder. This one starts from its best checkpoint, and keeps its encoding."""
+    counts_half_life: Positive = 14.0
+    """A warm start carries the earlier run's counts on, and they lose half their weight in this many runs."""
 
 
 class Job(Section):

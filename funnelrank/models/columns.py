@@ -11,7 +11,7 @@ from torch import Tensor
 class Block(NamedTuple):
     """A run of columns that comes from one feature."""
 
-    part: str  # embedding, value or history
+    part: str  # embedding, value, history, or one of `CountReader.parts`
     feature: str
     source: str  # the feature's key in the job
     width: int

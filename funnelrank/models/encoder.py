@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.columns import Block, Select
+from funnelrank.models.counts import CountReader
 from funnelrank.models.histories import HistoryEncoder
 from funnelrank.models.inputs import Features, Inputs
 from funnelrank.models.layers import Named
@@ -22,10 +23,12 @@ class FeatureEncoder(nn.Module):
         }
         self.histories = Named("feature", encoders)
         pooled = {each.name: encoding.tables[each.table].dim for each in encoding.pooled}
+        self.counts = CountReader(job, encoding) if encoding.counts.features else None
         parts = {
             "embedding": pooled,
             "value": encoding.valued,
             "history": {name: each.width for name, each in encoders.items()},
+            **({part: dict.fromkeys(self.counts.features, 1) for part in self.counts.parts} if self.counts else {}),
         }
         blocks = [
             Block(part, name, source[name], width) for part, named in parts.items() for name, width in named.items()
@@ -41,11 +44,13 @@ class FeatureEncoder(nn.Module):
 
     def forward(self, inputs: Inputs) -> tuple[Features, Tensor]:
         """What the sharing structure reads, and what the bias tower does."""
+        counts, pooled = self.counts(inputs.counts, inputs.pooled) if self.counts else (None, inputs.pooled)
         histories = {
-            name: items._replace(query=self._queries[name](inputs.pooled)) if name in self._queries else items
+            name: items._replace(query=self._queries[name](pooled)) if name in self._queries else items
             for name, items in inputs.histories.items()
         }
         rest = [inputs.values] if inputs.values.shape[1] else []
         rest += [encoder(histories[name]) for name, encoder in self.histories.items()]
-        flat = torch.cat([inputs.pooled, *rest], 1) if rest else inputs.pooled
+        rest += [] if counts is None else [counts]
+        flat = torch.cat([pooled, *rest], 1) if rest else pooled
         return Features(self.main(flat), histories), self.bias(flat)

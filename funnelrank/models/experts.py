@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from funnelrank.job.model import Expert as Spec
 from funnelrank.models.blueprint import Blueprint
 from funnelrank.models.columns import Select, widths
+from funnelrank.models.cross import CrossLayers
 from funnelrank.models.gates import Gate
 from funnelrank.models.histories import HistoryEncoder
 from funnelrank.models.inputs import Features
@@ -30,11 +31,12 @@ class _Expert(nn.Module):
             if spec.is_plugin
             else blueprint.mlp(columns)
         )
+        self.cross = CrossLayers(columns) if spec.kind == "cross" else nn.Identity()
 
     def forward(self, features: Features) -> Tensor:
         flat = self.select(features.flat)
         summaries = [encoder(features.histories[name]) for name, encoder in self.histories.items()]
-        return self.network(torch.cat([flat, *summaries], 1) if summaries else flat)
+        return self.network(self.cross(torch.cat([flat, *summaries], 1) if summaries else flat))
 
 
 class _UpperExpert(nn.Module):

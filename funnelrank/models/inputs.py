@@ -24,6 +24,7 @@ class Inputs(NamedTuple):
     pooled: Tensor  # [batch, the widths of Encoding.pooled]
     values: Tensor  # [batch, the widths of Encoding.valued]
     histories: dict[str, Items]
+    counts: Tensor | None = None  # [batch, counted features * Counts.width]
 
 
 class Labelling(NamedTuple):

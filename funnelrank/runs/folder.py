@@ -33,6 +33,8 @@ class WarmStart:
 
     checkpoint: Saved
     encoding: Encoding
+    counts_kept: float
+    """What the checkpoint's counts are multiplied by."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,10 @@ class RunFolder:
                 f"{file}: has changed since it was written. Restore it from a copy or, if you meant to edit it, "
                 "delete its last line."
             )
-        return checked(TypeAdapter(Job), parse_job(text, str(file)), str(file))
+        values = parse_job(text, str(file))
+        if isinstance(values, dict) and isinstance(model := values.get("model"), dict):
+            model.setdefault("counts", False)  # version 1 has none
+        return checked(TypeAdapter(Job), values, str(file))
 
     def encoding(self) -> Encoding:
         file = self._stored("encoding.json")

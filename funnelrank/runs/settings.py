@@ -44,7 +44,8 @@ def _holding_out(job: Job, share: float | None) -> Job:
 
 
 def _resumed(job: Job, stored: Job) -> Job:
-    sections = {name: inherited([name], getattr(stored, name), getattr(job, name)) for name in ("train", "embeddings")}
+    names = ("model", "embeddings", "train")
+    sections = {name: inherited([name], getattr(stored, name), getattr(job, name)) for name in names}
     resumed = job.model_copy(update=sections)
     if kept := [f"{key}={value}" for key, _, value in changed_keys([], job.resolved(), resumed.resolved())]:
         log.info("The run keeps its own settings, which the job leaves out: %s.", ", ".join(kept))

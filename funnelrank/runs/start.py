@@ -10,6 +10,7 @@ from funnelrank.features.growth import Earlier
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder, WarmStart
+from funnelrank.runs.lineage import read_lineage
 from funnelrank.storage import locate
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,12 @@ def plan_start(job: Job, data: Manifest) -> tuple[Encoding, Batch, WarmStart | N
         for change, names in {"added": new - old, "removed": old - new}.items():
             if names:
                 log.info("Warm start: %s %s: %s.", kind, change, ", ".join(sorted(names)))
-    return encoding, sample, WarmStart(checkpoint, earlier.encoding)
+    trained_on = [file.fingerprint for file in data.files if sum(file.groups)]
+    kept = 0.5 ** (1 / job.run.counts_half_life)
+    if earlier.encoding.counts.features and not set(read_lineage(source).files).isdisjoint(trained_on):
+        log.info("Warm start: the counts start anew, since they hold the labels of some of these training files.")
+        kept = 0.0
+    return encoding, sample, WarmStart(checkpoint, earlier.encoding, kept)
 
 
 def _plugin_inputs(job: Job, encoding: Encoding) -> dict[str, set[str]]:

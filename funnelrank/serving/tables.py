@@ -5,7 +5,7 @@ The safetensors library writes only whole tensors and copies what it reads, so t
 
 import json
 import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import accumulate, groupby
 from math import gcd, prod
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Bags, Batch
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.keymaps import MISSING, Table
+from funnelrank.features.keymaps import MISSING
 
 Precision = Literal["float32", "float16", "int8"]
 _CODES = {"float32": "F32", "float16": "F16", "int8": "I8"}
@@ -24,12 +24,19 @@ _TYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "
 _LENGTH_BYTES = 8
 
 
+def stored_shapes(encoding: Encoding) -> dict[str, tuple[int, int]]:
+    """Of the counts and the tables, under the names that a checkpoint gives them too."""
+    counts = {f"counts/{name}": (each.rows, encoding.counts.width) for name, each in encoding.counts.features.items()}
+    return counts | {f"table/{name}": (each.rows, each.dim) for name, each in encoding.tables.items()}
+
+
 def write_tables(
-    path: Path, tables: Mapping[str, Table], precision: Precision, blocks: Iterable[tuple[str, int, np.ndarray]]
+    path: Path, encoding: Encoding, precision: Precision, blocks: Iterable[tuple[str, int, np.ndarray]]
 ) -> None:
-    """Each block is a table's name, a first row, and the rows from there on."""
-    shapes = {f"scale/{name}": ("F32", [each.rows, 1]) for name, each in tables.items() if precision == "int8"}
-    shapes |= {f"table/{name}": (_CODES[precision], [each.rows, each.dim]) for name, each in tables.items()}
+    """Each block is a name of `stored_shapes`, a first row, and the rows from there on. Counts are never rounded."""
+    shapes = {f"scale/{name}": ("F32", (each.rows, 1)) for name, each in encoding.tables.items() if precision == "int8"}
+    for name, shape in stored_shapes(encoding).items():
+        shapes[name] = (_CODES[precision] if name.startswith("table/") else "F32", shape)
     header: dict[str, Any] = {}
     end = 0
     for name, (code, shape) in shapes.items():
@@ -39,8 +46,9 @@ def write_tables(
     text += b" " * (-len(text) % _LENGTH_BYTES)  # so that the tensors are aligned
     with path.open("wb") as file:
         file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-        for table, first, rows in blocks:
-            for part, values in _rounded(table, rows, precision).items():
+        for name, first, rows in blocks:
+            kind, _, table = name.partition("/")
+            for part, values in (_rounded(table, rows, precision) if kind == "table" else {kind: rows}).items():
                 start = header[f"{part}/{table}"]["data_offsets"][0] + first * values[0].nbytes
                 file.seek(_LENGTH_BYTES + len(text) + start)
                 file.write(values.data)
@@ -80,6 +88,8 @@ class MappedTables:
             if each.lookup == "mean"
         }
         self._histories = [each.name for each in encoding.histories]
+        self._counted, self._counts = encoding.counts, tensors.get("counts")
+        self._first_counts = np.cumsum([0, *(each.rows for each in encoding.counts.features.values())])[:-1]
 
     def lookup(self, batch: Batch) -> dict[str, np.ndarray]:
         """The ONNX model's inputs. A list from a request's context is looked up once, and then repeated."""
@@ -90,6 +100,11 @@ class MappedTables:
         for name, columns in self._lists.items():
             pooled[:, columns] = self._mean(name, batch.lists[name])
         inputs = {"pooled": pooled, "values": np.ascontiguousarray(batch.values)}
+        if self._counts is not None:
+            ids = self._counted.ids(batch).T
+            counts = self._counts.reshape(-1, self._counted.width).take(ids + self._first_counts, axis=0)
+            counts[ids == MISSING] = 0
+            inputs["counts"] = counts.reshape(size, -1)
         for name in self._histories:
             bags = batch.lists[name]
             present = np.arange(max(int(bags.lengths.max()), 1)) < bags.lengths[:, None]
@@ -122,7 +137,7 @@ class MappedTables:
 
 
 def _mapped(path: Path) -> dict[str, np.ndarray]:
-    """All the values under `table`, and any scales under `scale`, as `write_tables` laid them out."""
+    """All the values under `table`, and any under `scale` and `counts`, as `write_tables` laid them out."""
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     start = _LENGTH_BYTES + int.from_bytes(mapped[:_LENGTH_BYTES], "little")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from funnelrank.embeddings.capacity import Part, planned_parts
+from funnelrank.embeddings.collections import Collections
 from funnelrank.embeddings.planning import RESERVED, Cluster
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoding
@@ -30,15 +31,15 @@ def capacity(job: Job, encoding: Encoding, gpus: int, gpus_per_node: int, gpu_me
         workers[part.worker]["host_bytes"] += part.on_host
     tables = {
         name: {
-            "rows": table.rows,
-            "dim": table.dim,
+            "rows": rows,
+            "dim": dim,
             "sharding": its[0].sharding,
             "placement": job.embeddings.placement,
             "gpus": sorted({part.worker for part in its}),
             "weight_bytes": sum(part.weights for part in its),
             "optimizer_bytes": sum(part.optimizer for part in its),
         }
-        for name, table in encoding.tables.items()
+        for name, (rows, dim) in Collections(job, encoding).shapes.items()
         for its in [[part for part in parts if part.table == name]]
     }
     checkpoint = sum(part.weights + part.optimizer for part in parts) + 4 * dense

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from funnelrank.embeddings.collections import COUNTS
 from funnelrank.embeddings.lookup import Lookup
 from funnelrank.embeddings.packing import Unpacked
 from funnelrank.embeddings.shards import Shard, whole
@@ -74,7 +75,10 @@ class DenseStep:
         self.tally.add(losses, coefficients, has_rows, norm, ~kept)
         self.health.add(forward.batch, ~kept)
         # A zero gradient leaves a table and its accumulators as they were. TorchRec divides by the workers.
-        return [*(each.nan_to_num(0, 0, 0).mul_(factor * self._workers) for each in to_vectors), *forward.gate_weights]
+        gradients = [each.nan_to_num(0, 0, 0).mul_(factor * self._workers) for each in to_vectors]
+        if counts := self._network.ranker.encoder.counts:  # the last collection
+            gradients.append(counts.added(forward.batch.labels, kept * -self._workers))
+        return [*gradients, *forward.gate_weights]
 
     def gram(self, lookup: Lookup) -> Tensor:
         """This worker's part of `Signals.gram`, with no step."""
@@ -84,7 +88,7 @@ class DenseStep:
     def _forward(self, lookup: Lookup, repeats: Repeats | None) -> _Forward:
         network = self._network
         self.optimizer.fill_ranker(with_average=False)
-        vectors = {key: each.detach().requires_grad_() for key, each in lookup.vectors.items()}
+        vectors = {key: each.detach().requires_grad_(key != COUNTS) for key, each in lookup.vectors.items()}
         inputs, batch = network.inputs(lookup._replace(vectors=vectors))
         tapped: dict[object, Tensor] = {}
         with ExitStack() as stack:
@@ -101,7 +105,9 @@ class DenseStep:
             outputs = network.ranker(inputs)
         losses = network.objective.losses(outputs, batch.labels, batch.totals, batch.requests)
         weights = [tapped[gate.tap].detach() for gate in self.gates]
-        return _Forward(losses, batch, outputs.penalty, [*vectors.values()], weights)
+        return _Forward(
+            losses, batch, outputs.penalty, [each for each in vectors.values() if each.requires_grad], weights
+        )
 
     def _weigh(self, forward: _Forward, active: Tensor) -> tuple[Tensor, State]:
         """Each task's coefficient, and the balancer's next state."""

@@ -53,7 +53,7 @@ class _Loop:
         self._feed = Feeder(setup, network, dense.repeats.find if dense.repeats else None)
         self._tally, self._validator = dense.tally, Validator(network, setup.valid) if setup.valid else None
         if recorder.saved:
-            recorder.restore(self._stepper.state())
+            recorder.restore(self._stepper.state)
         elif setup.warm_start:
             take_over(setup.warm_start, network.tables, network.ranker, self._stepper.state(), team)
         else:
@@ -166,7 +166,7 @@ class _Loop:
         assert self._validator
         self._stepper.dense.optimizer.fill_ranker(with_average=True)
         try:
-            with self._timed("validation"):
+            with self._timed("validation"), self._stepper.counting.served(self._progress.step):
                 result = self._validator.validate(self._progress)
         except Stopped:
             self._save()
@@ -180,7 +180,7 @@ class _Loop:
 
     def _save(self) -> None:
         with self._timed("checkpoints"), self._monitor.saving():
-            self._recorder.save(self._progress, self._stepper.state(), layout(self._network.ranker))
+            self._recorder.save(self._progress, self._stepper.state(self._progress.step), layout(self._network.ranker))
 
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:

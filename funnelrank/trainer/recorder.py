@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -45,11 +45,11 @@ class Recorder:
             raise UserError(f"run.dir: {self._run.root} was written by another job just now. Run the command again.")
         return saved
 
-    def restore(self, shards: list[Shard]) -> None:
-        """Fills the shards from `saved`, which moves back past any checkpoint that proves damaged."""
+    def restore(self, shards_at: Callable[[int], list[Shard]]) -> None:
+        """Fills a step's shards from `saved`, which moves back past any checkpoint that proves damaged."""
         while self.saved:
             try:
-                load(shards, self.saved.folder, self._team)
+                load(shards_at(self.saved.progress.step), self.saved.folder, self._team)
                 return
             except Damaged as error:
                 if self._team.is_leader:

@@ -11,6 +11,7 @@ from funnelrank.embeddings.shards import Shard
 from funnelrank.embeddings.tables import Request
 from funnelrank.inference.network import Network
 from funnelrank.seeds import derive_seed
+from funnelrank.trainer.counting import Counting
 from funnelrank.trainer.dense_step import DenseStep
 from funnelrank.trainer.runner import Runner
 
@@ -21,6 +22,8 @@ class Stepper:
         self._network, rows = network, -(-network.job.train.batch_size // network.team.size)
         self.dense = DenseStep(network, rows)
         self._runner = Runner(self.dense, network, rows, steps)
+        job = network.job
+        self.counting = Counting(network.tables.counts(), max(steps // job.train.epochs, 1), bool(job.run.warm_start))
         self._requested: Request | None = None
         self.gate_weights: list[Tensor] = []
         """Of the last step, for each of `dense.gates`."""
@@ -29,6 +32,7 @@ class Stepper:
         """`number` counts from 1, and `following` is the next call's batch."""
         job, tables, clock = self._network.job, self._network.tables, self._network.team.clock
         tables.set_learning_rate(job.embeddings.lr * min(number / max(job.train.optimizer.warmup_steps, 1), 1.0))
+        self.counting.before(number)
         lookup = tables.lookup(self._requested or tables.request(batch))
         self._requested = tables.request(following) if following else None
         clock.charge("lookup")
@@ -45,10 +49,11 @@ class Stepper:
         clock.charge("lookup")
         return gram
 
-    def state(self) -> list[Shard]:
-        """All that a checkpoint holds, as live tensors."""
+    def state(self, step: int = 0) -> list[Shard]:
+        """All that a checkpoint of this step holds, as live tensors."""
         self.dense.optimizer.fill_ranker(with_average=True)
-        return [*self._network.weights(), *self._network.tables.optimizer_state(), *self.dense.state()]
+        tables = [*self._network.tables.weights(), *self._network.tables.optimizer_state(), *self.counting.state(step)]
+        return [*tables, *self._network.dense_weights(), *self.dense.state()]
 
 
 @contextmanager

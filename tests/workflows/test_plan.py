@@ -41,10 +41,10 @@ def test_two_terabytes_on_64_gpus_are_planned_within_30_seconds_and_a_gigabyte(t
     seconds, peak = map(float, done.stderr.split())
     assert seconds < 30 and peak < 1e9
     plan = json.loads(done.stdout)
-    assert sum(each["weight_bytes"] for each in plan["tables"].values()) == sum(rows) * 64 * 4 > 2e12
+    assert sum(each["weight_bytes"] for each in plan["tables"].values()) == sum(rows) * (64 + 4) * 4 > 2e12  # with the counts
     assert (plan["tables"]["id0"]["sharding"], plan["tables"]["id0"]["gpus"]) == ("row_wise", list(range(64)))
     on_gpus = [each["gpu_bytes"] - plan["dense_bytes"] for each in plan["gpus"]]
-    assert sum(on_gpus) == sum(rows) * 65 * 4 and max(on_gpus) < 64 * GIB
+    assert sum(on_gpus) == sum(rows) * 69 * 4 and max(on_gpus) < 64 * GIB
 
 
 @pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adagrad", "sgd"])
@@ -55,6 +55,7 @@ def test_its_bytes_are_those_that_train_allocates_and_saves(job, tmp_path, optim
     with lone_team() as team:
         tables = Network(setup.job, setup.encoding, team).tables
         allocated = {shard.name: shard.tensor.nbytes for shard in [*tables.weights(), *tables.optimizer_state()]}
+        allocated |= {f"table/{shard.name}": shard.tensor.nbytes for shard in tables.counts()}
     assert allocated == {
         f"{kind}/{name}": table[key]
         for name, table in plan["tables"].items()
@@ -85,7 +86,7 @@ def test_where_a_job_does_not_fit_each_cure_that_it_names_is_enough_and_no_more(
 
 def test_it_prints_each_table_and_each_kind_of_gpu(job, capsys):
     job["features"] = {"user": {"type": "id", "buckets": 2**24, "dim": 64, "table": "[red]u", "sharding": "row_wise"}}
-    as_plan(funnelrank.plan(job, ["embeddings.placement=host"], gpus=4))
+    as_plan(funnelrank.plan(job, ["embeddings.placement=host", "model.counts=false"], gpus=4))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "[red]u 16,777,216 64 row_wise host 0-3 4.0 GiB 64.0 MiB" in lines
     assert any(re.fullmatch(r"0-3 [\d.]+ KiB 1\.0 GiB", line) for line in lines)

@@ -51,9 +51,10 @@ def days(tmp_path_factory):
 
 
 def yesterday(days, folder, **sections):
-    return small_job(
-        folder, **{"data": {"train": str(days / "train")}, "features": FEATURES, "tasks": TASKS} | sections
-    )
+    """Without counts, which would go on learning while the weights are frozen."""
+    sections["model"] = {"counts": False} | sections.get("model", {})
+    data = {"train": str(days / "train")}
+    return small_job(folder, **{"data": data, "features": FEATURES, "tasks": TASKS} | sections)
 
 
 def today(days, folder, source=None, **sections):
@@ -110,7 +111,7 @@ def test_a_gates_rows_follow_their_features(days, tmp_path):
     funnelrank.train(yesterday(days, tmp_path, model=model))
     funnelrank.train(today(days, tmp_path, tmp_path, model=model, features=FEATURES | {"age": ADDED["age"]}), FROZEN)
     old, new = (
-        stored_tensors(tmp_path / run, tmp_path)["dense/structure.gates.task=click.score.bias"]
+        stored_tensors(tmp_path / run)["dense/structure.gates.task=click.score.bias"]
         for run in ("run", "today")
     )
     assert np.abs(old).min() > 1e-5
@@ -121,7 +122,7 @@ def test_a_vocabulary_grows_at_its_end_and_the_optimizers_go_on(days, tmp_path):
     funnelrank.train(today(days, tmp_path), FROZEN)
     was, now = (RunFolder(locate(run)).encoding().tables["colour"].values for run in (days / "run", tmp_path / "today"))
     assert now == [*was, "pink", "grey"]
-    old, new = stored_tensors(days / "run", tmp_path), stored_tensors(tmp_path / "today", tmp_path)
+    old, new = stored_tensors(days / "run"), stored_tensors(tmp_path / "today")
     assert new["dense_optimizer/heads.task=click.offset/step"] == 20
     assert old["table_optimizer/user"].any()
     assert (new["table_optimizer/user"] >= old["table_optimizer/user"]).all()
@@ -135,7 +136,7 @@ def test_added_and_removed_tasks_and_features_are_listed(days, tmp_path, caplog)
     for words in ("features added: age", "features removed: price", "tasks added: rich", "tasks removed: buy, spend"):
         assert words in caplog.text
     assert "table/price" in next(line for line in caplog.messages if "left out" in line)
-    old, new = stored_tensors(days / "run", tmp_path), stored_tensors(tmp_path / "today", tmp_path)
+    old, new = stored_tensors(days / "run"), stored_tensors(tmp_path / "today")
     name = "dense/heads.task=click.tower.output.weight"
     np.testing.assert_array_equal(new[name], old[name])
 
@@ -170,7 +171,7 @@ def test_two_workers_start_as_one_does_and_resuming_needs_no_earlier_run(days, t
     assert on_workers(2, {"first": partial(funnelrank.train, job)})["first"]["steps"] == 10
     shutil.rmtree(tmp_path / "run")
     funnelrank.train(job, ["train.epochs=2"])
-    unbroken, resumed = (stored_tensors(tmp_path / run, tmp_path) for run in ("unbroken", "today"))
+    unbroken, resumed = (stored_tensors(tmp_path / run) for run in ("unbroken", "today"))
     assert largest_difference(unbroken, resumed) < 1e-4
     assert np.abs(resumed["table/row"]).max() > 0.02  # an added feature does learn, from its zero start
 
