@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,9 @@ from funnelrank.features.coverage import Shares
 from funnelrank.features.hashing import hash_keys
 from funnelrank.features.keymaps import Stored, Table
 from funnelrank.features.labels import labels_of, read_targets
-from funnelrank.features.types.base import TYPES, Encoded, FeatureType, Input, LookedUp, value_columns
+from funnelrank.features.types.base import TYPES, FeatureType, Input, LookedUp, value_columns
 from funnelrank.features.types.sequence import History
+from funnelrank.features.types.stacking import FeatureWriter, Matrices
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import BadColumn, as_keys, as_numbers, is_null, item_type, key_kind
@@ -63,12 +64,8 @@ class Encoding(Stored):
         return {name: at for at, name in enumerate(each.name for each in self.looked_up if each.lookup == "single")}
 
     @cached_property
-    def lists(self) -> list[str]:
-        return [each.name for each in self.looked_up if each.lookup != "single"]
-
-    @cached_property
-    def derived(self) -> list[FeatureType]:
-        return [feature for feature in self.features if feature.is_derived]
+    def derived(self) -> list[str]:
+        return [feature.name for feature in self.features if feature.is_derived]
 
     @cached_property
     def histories(self) -> list[History]:
@@ -101,7 +98,9 @@ class Shared(NamedTuple):
     """What is the same in all the rows that are being encoded, as one row."""
 
     columns: Mapping[str, pa.Array]
-    features: Mapping[str, Encoded]
+    encoded: Matrices
+    left: tuple[str, ...]
+    """The features that are still to be encoded, but for derived ones."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class Encoder:
             *(
                 (column, f"features.{feature.source}", feature.optional)
                 for feature in self.encoding.features
-                if not (self.serving and feature.served is not None)
+                if not self._is_held(feature)
                 for column in feature.columns
             ),
         ]
@@ -158,7 +157,7 @@ class Encoder:
         """What a request holds in each of its columns."""
         inputs = dict.fromkeys(self.side, Input("number", False, 0.0))
         for feature in self.encoding.features:
-            inputs |= {} if feature.name in self._held else feature.request_columns(self.encoding.tables)
+            inputs |= {} if self._is_held(feature) else feature.request_columns(self.encoding.tables)
         return inputs
 
     @cached_property
@@ -192,15 +191,19 @@ class Encoder:
 
     def __call__(self, rows: pa.RecordBatch | pa.Table) -> Batch:
         """Encodes rows that are in memory. Their columns are found as a file's are."""
-        return self.encode(self.selection.arrays(rows), len(rows), Shared({}, self._held))
+        return self.encode(self.selection.arrays(rows), len(rows), self._held)
 
     def share(self, columns: Mapping[str, pa.Array]) -> Shared:
         """Encodes, once, the features that read nothing but these columns of one row."""
-        row, tables = Columns(columns, 1), self.encoding.tables
-        for column in columns.keys() & self.side:
-            as_numbers(column, row[column])  # so that a fault in it is not put down to the other rows
-        whole = (each for each, reads in self._reads if reads <= columns.keys())
-        return Shared(columns, self._held | {each.name: each.encode(row, tables, {}) for each in whole})
+        held, names = self._held, set(columns)
+        if not columns:
+            return held
+        for column in names.intersection(self.side):
+            as_numbers(column, columns[column])  # so that a fault in it is not put down to the other rows
+        left = dict.fromkeys(name for name in held.left if not names.issuperset(self._reads[name]))
+        encoded = Matrices(held.encoded.ids.copy(), held.encoded.values.copy(), {})
+        self._writer.write(tuple(name for name in held.left if name not in left), Columns(columns, 1), encoded)
+        return Shared(columns, encoded, tuple(left))
 
     def _typed(self, manifest: Manifest) -> Manifest:
         labels = labels_of(self.graph).values() if self.graph else ()
@@ -212,13 +215,20 @@ class Encoder:
         )
 
     def _encode(self, rows: pa.RecordBatch) -> Batch:
-        return self.encode(dict(zip(rows.schema.names, rows.columns, strict=True)), len(rows), Shared({}, self._held))
+        return self.encode(dict(zip(rows.schema.names, rows.columns, strict=True)), len(rows), self._held)
 
     def encode(self, columns: Mapping[str, pa.Array], size: int, shared: Shared) -> Batch:
         """`columns` go by the names that they are wanted by. One that is in neither place is missing."""
-        rows = Columns(columns, size, shared.columns)
+        rows, encoding = Columns(columns, size, shared.columns), self.encoding
         weight = _weights(self.weight, rows[self.weight]) if self.weight else 1
-        encoded, singles = self._features(rows, shared), self.encoding.singles
+        width, tasks = len(shared.encoded.values), len(self.graph.names) if self.graph else 0
+        numbers = np.empty((width + 3 * tasks + 1, size), np.float32)
+        into = Matrices(np.empty((len(encoding.singles), size), np.int32), numbers[:width], dict(shared.encoded.lists))
+        if len(shared.left) < len(self._reads):
+            into.ids[:], into.values[:] = shared.encoded.ids, shared.encoded.values
+        self._writer.write(shared.left, rows, into)
+        if encoding.derived:
+            self._writer.write_derived(encoding.derived, rows, into)
         targets = read_targets(self.graph, rows).values() if self.graph else ()
         labels = [getattr(each, part) for part in ("own", "joint", "orphan") for each in targets]
         extras = {f"keep/{field.name}": _kept(rows[field.name], field) for field in self.keep}
@@ -226,39 +236,30 @@ class Encoder:
         extras |= {"group": _groups(self.group, rows[self.group])} if self.group else {}
         extras |= {"request": _groups(self.request, rows[self.request])} if self.request else {}
         extras |= {f"key/{column}": _groups(column, rows[column]) for column in self.keys}
-        # Filling the matrices repeats what is shared.
-        ids, values = np.empty((len(singles), size), np.int32), self.encoding.value_columns
-        numbers = np.empty(((width := sum(self.encoding.valued.values())) + len(labels) + 1, size), np.float32)
-        for name, at in singles.items():
-            ids[at] = encoded[name].ids
-        for name, span in values.items():
-            numbers[span] = encoded[name].values
         for at, each in enumerate([*labels, weight], width):
             numbers[at] = each
-        lists = {name: encoded[name].ids for name in self.encoding.lists}
-        return Batch(singles, len(targets), ids, numbers, lists, extras)
+        return Batch(encoding.singles, tasks, into.ids, numbers, into.lists, extras)
+
+    def _is_held(self, feature: FeatureType) -> bool:
+        return self.serving and feature.served is not None
 
     @cached_property
-    def _held(self) -> dict[str, Encoded]:
-        return {
-            each.name: each.encode(Columns({each.name: pa.array([each.served])}, 1), self.encoding.tables, {})
-            for each in self.encoding.features
-            if self.serving and each.served is not None
-        }
+    def _writer(self) -> FeatureWriter:
+        return FeatureWriter(self.encoding.features, self.encoding.tables, self.encoding.singles)
 
     @cached_property
-    def _reads(self) -> list[tuple[FeatureType, set[str]]]:
-        """The features that are encoded from columns, each with its own."""
-        features = (each for each in self.encoding.features if not each.is_derived and each.name not in self._held)
-        return [(each, set(each.columns)) for each in features]
+    def _held(self) -> Shared:
+        """What all rows share: when serving, the bias features."""
+        encoding, width = self.encoding, sum(self.encoding.valued.values())
+        served = {each.name: pa.array([each.served]) for each in encoding.features if self._is_held(each)}
+        encoded = Matrices(np.zeros((len(encoding.singles), 1), np.int32), np.zeros((width, 1), np.float32), {})
+        self._writer.write(tuple(served), Columns(served, 1), encoded)
+        return Shared({}, encoded, tuple(name for name in self._reads if name not in served))
 
-    def _features(self, rows: Columns, shared: Shared) -> dict[str, Any]:
-        tables, encoded = self.encoding.tables, dict(shared.features)
-        encoded |= {each.name: each.encode(rows, tables, {}) for each, _ in self._reads if each.name not in encoded}
-        if derived := self.encoding.derived:
-            others = encoded | {name: _repeated(each, len(rows)) for name, each in shared.features.items()}
-            encoded |= {each.name: each.encode(rows, tables, others) for each in derived}
-        return encoded
+    @cached_property
+    def _reads(self) -> dict[str, list[str]]:
+        """The columns of each feature that is not derived."""
+        return {each.name: each.columns for each in self.encoding.features if not each.is_derived}
 
 
 def measuring_encoder(job: Job, encoding: Encoding, manifest: Manifest, serving: bool = False) -> Encoder:
@@ -274,12 +275,6 @@ def require_columns(manifest: Manifest, columns: dict[str, str], optional: Colle
     for path, schema in manifest.schemas.items():
         with blaming(path):
             selection.find(schema)
-
-
-def _repeated(one: Encoded, rows: int) -> Encoded:
-    ids, values = one
-    first = np.zeros(rows, np.intp)
-    return Encoded(ids if ids is None else ids.take(first), values if values is None else values[:, first])
 
 
 def _weights(name: str, column: pa.Array) -> np.ndarray:

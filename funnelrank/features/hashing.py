@@ -19,11 +19,21 @@ def splitmix64(state: np.ndarray) -> np.ndarray:
     return state
 
 
+def salt_of(table: str) -> int:
+    return xxhash.xxh3_64_intdigest(table.encode())
+
+
+def hash_integers(keys: pa.Array, salts: np.ndarray) -> np.ndarray:
+    """[salts, keys for each]: the keys are as many runs as there are salts."""
+    numbers = (keys.fill_null(0) if keys.null_count else keys).to_numpy().view(np.uint64)
+    return splitmix64(numbers.reshape(len(salts), -1) ^ salts[:, None])
+
+
 def hash_keys(keys: pa.Array, table: str) -> np.ndarray:
     """A uint64 for each key (int64, or bytes). What a null hashes to means nothing."""
-    salt = xxhash.xxh3_64_intdigest(table.encode())
+    salt = salt_of(table)
     if pa.types.is_integer(keys.type):
-        return splitmix64((keys.fill_null(0) if keys.null_count else keys).to_numpy().view(np.uint64) ^ np.uint64(salt))
+        return hash_integers(keys, np.array([salt], np.uint64)).ravel()
     # Each distinct key is hashed once, in a loop that never leaves C.
     encoded = keys.fill_null(b"").dictionary_encode()
     digests = map(xxhash.xxh3_64_digest, encoded.dictionary.to_numpy(zero_copy_only=False), repeat(salt))

@@ -1,5 +1,6 @@
 """How each kind of table turns values into its row numbers. `MISSING` looks nothing up."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import repeat
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict, Field
 
 from funnelrank.errors import UserError
-from funnelrank.features.hashing import hash_to_rows
+from funnelrank.features.hashing import hash_integers, hash_to_rows, salt_of
 from funnelrank.parquet.columns import KeyKind, as_keys, is_null
 
 MISSING = -1
@@ -86,6 +87,28 @@ class Direct(_Table):
 
 
 Table = Annotated[Hashed | Vocabulary | Direct, Field(discriminator="kind")]
+
+
+class StackedTables:
+    """Vocabularies with one kind of key, or hashed tables of integers."""
+
+    def __init__(self, tables: Sequence[Any]) -> None:
+        self._keys = tables[0].keys
+        self._vocabularies = np.array([each._row_of for each in tables if isinstance(each, Vocabulary)], object)
+        self._salts = np.array([salt_of(each.name) for each in tables], np.uint64)
+        self._rows = np.array([[each.rows] for each in tables], np.uint64)
+
+    def rows_of(self, columns: pa.Array) -> np.ndarray:
+        """[tables, rows], for a column for each table, end to end."""
+        keys, count = as_keys("", columns, self._keys), len(self._rows)
+        if len(self._vocabularies):
+            found = map(dict.get, self._vocabularies.repeat(len(keys) // count), keys.to_pylist(), repeat(UNKNOWN))
+            rows = np.fromiter(found, np.int32, len(keys))
+        else:
+            rows = (hash_integers(keys, self._salts) % self._rows).astype(np.int32).ravel()
+        if keys.null_count:
+            rows[is_null(keys)] = MISSING
+        return rows.reshape(count, -1)
 
 
 def by_frequency(keys: pa.ChunkedArray) -> pa.Array:

@@ -193,8 +193,10 @@ def as_lists(name: str, column: pa.Array) -> Lists:
         return Lists(np.zeros(len(column), np.int64), pa.nulls(0))
     if not is_list(column.type):
         raise BadColumn(f'column "{name}" holds {column.type}, but lists are needed. Write it as a list column.')
-    lengths = pc.list_value_length(column)
-    lengths = (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
+    if isinstance(column, pa.ListArray | pa.LargeListArray) and len(column) and not column.null_count:
+        lengths = np.subtract((ends := column.offsets.to_numpy())[1:], ends[:-1], dtype=np.int64)
+    else:
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
     require_short(name, int(lengths.max(initial=0)))
     return Lists(lengths, column.flatten())
 

@@ -20,9 +20,9 @@ def file(bundle, role):
     return next(Path(bundle).glob(f"{role}*"))
 
 
-def test_it_holds_the_runs_tables_and_of_the_dense_model_only_what_is_served(bundle, trained, tmp_path):
+def test_it_holds_the_runs_tables_and_of_the_dense_model_only_what_is_served(bundle, trained):
     assert sorted(each.suffix for each in bundle.glob("[!.]*")) == [".json", ".json", ".onnx", ".safetensors"]
-    stored = stored_tensors(trained["run"]["dir"], tmp_path)
+    stored = stored_tensors(trained["run"]["dir"])
     tables = load_file(file(bundle, "tables"))
     assert tables.keys() == {name for name in stored if name.startswith("table/")}
     assert all(np.array_equal(table, stored[name]) for name, table in tables.items())
