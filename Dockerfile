@@ -1,15 +1,30 @@
 # docker build --build-arg STACK=cuda --tag funnelrank:0.1.0-cuda .
 # docker build --build-arg STACK=cpu --tag funnelrank:0.1.0-cpu .
-# CUDA and NCCL come as wheels in the lock, and the driver from the node, so both start from plain Python.
-FROM python:3.11-slim-bookworm
-ARG STACK=cuda
+# docker build --target serve --tag funnelrank:0.1.0-serve .
+# CUDA and NCCL come as wheels in the lock, and the driver from the node, so all start from plain Python.
+FROM python:3.11-slim-bookworm AS base
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+RUN useradd --uid 1000 --create-home funnelrank
+WORKDIR /home/funnelrank
+CMD ["funnelrank", "--help"]
 
-# KubeRay's probes call wget.
+# For `funnelrank serve`: no torch, no Ray and no compiler.
+FROM base AS serve
+COPY locks/cpu.txt /opt/lock.txt
+COPY pyproject.toml README.md LICENSE /opt/source/
+COPY funnelrank /opt/source/funnelrank
+RUN pip install --constraint /opt/lock.txt "/opt/source[serve]"
+# By number, so that Kubernetes can see that it is not root.
+USER 1000
+
+FROM base AS train
+ARG STACK=cuda
+# g++ builds the compiled step, and Triton's launchers. KubeRay's probes call wget. NCCL opens libibverbs to reach
+# InfiniBand, and falls back to sockets without it; the cards' own drivers are in ibverbs-providers.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libgomp1 libtbb12 procps wget \
+    && apt-get install --yes --no-install-recommends g++ ibverbs-providers libgomp1 libibverbs1 libtbb12 procps wget \
     && rm -rf /var/lib/apt/lists/*
 
-ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 COPY locks/${STACK}.txt /opt/lock.txt
 # PyPI's torch is the CUDA build. Without --no-deps, torchrec would bring FBGEMM's CUDA build too.
 RUN if [ "$STACK" = cpu ]; then \
@@ -20,11 +35,9 @@ RUN if [ "$STACK" = cpu ]; then \
 COPY pyproject.toml README.md LICENSE /opt/source/
 COPY funnelrank /opt/source/funnelrank
 RUN pip install --no-deps --no-build-isolation /opt/source \
-    && python -c "from funnelrank.launch.stack import require_stack; require_stack()" \
-    && useradd --uid 1000 --create-home funnelrank
+    && python -c "from funnelrank.launch.stack import require_stack; require_stack()"
 
-# By number, so that Kubernetes can see that it is not root.
 USER 1000
-WORKDIR /home/funnelrank
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0
-CMD ["funnelrank", "--help"]
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
