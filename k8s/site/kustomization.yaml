@@ -9,3 +9,4 @@ configMapGenerator:
 images:
   - {name: funnelrank-cuda, newName: registry.example.com/funnelrank, newTag: 0.1.0-cuda}
   - {name: funnelrank-cpu, newName: registry.example.com/funnelrank, newTag: 0.1.0-cpu}
+  - {name: funnelrank-serve, newName: registry.example.com/funnelrank, newTag: 0.1.0-serve}

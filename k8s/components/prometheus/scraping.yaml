@@ -7,10 +7,10 @@ spec:
     matchLabels:
       app.kubernetes.io/part-of: funnelrank
   podMetricsEndpoints:
-    # With no port named, each of a pod's ports is a target. A worker has one each.
+    # With no port named, each of a pod's ports is a target. A worker has one each, and a server `http`.
     - interval: 15s
       relabelings:
-        - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_port_name], regex: "trainer-[0-9]+"}
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_port_name], regex: "trainer-[0-9]+|http"}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -31,3 +31,4 @@ spec:
               app.kubernetes.io/name: prometheus
       ports:
         - {port: 9400, endPort: 9407}
+        - {port: 8080}

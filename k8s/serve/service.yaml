@@ -1,0 +1,23 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: funnelrank-server
+spec:
+  ports:
+    - {name: http, port: 8080, targetPort: http}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: funnelrank-server
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: server}
+  policyTypes: [Ingress]
+  ingress:
+    # Any pod in a namespace that has this label.
+    - from:
+        - namespaceSelector:
+            matchLabels: {funnelrank/client: "true"}
+      ports:
+        - port: 8080
