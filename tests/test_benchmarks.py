@@ -13,8 +13,10 @@ RATES = {
     "structures": ["training", "gated", "per_second"],
     "scaling": ["workers", "2", "loopback_bytes_in_a_step"],
     "scale": ["ten_times_the_rows", "ratio"],
-    "serving": ["100 candidates", "bundle", "p99_ms"],
+    "serving": ["server", "100 candidates", "p99_ms"],
     "monitor": ["scrape_ms"],
+    "saving": ["s3", "save_seconds"],
+    "prepare": ["large", "peak_mb"],
     "intake": ["check", "seconds"],
 }
 
