@@ -1,5 +1,5 @@
 # Put your own features and tasks here. These fit the logs of `funnelrank simulate`.
-# The RayJob's entrypoint sets run.dir, data.train, data.valid, launch.workers and launch.cpus_per_worker.
+# The scheduler sets run.dir, data.train, data.valid, launch.workers and launch.cpus_per_worker.
 run:
   dir: runs/rehearsal
 data:

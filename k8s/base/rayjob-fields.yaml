@@ -1,4 +1,4 @@
-# Where a RayJob keeps its labels and its ConfigMaps' names. Kustomize knows only the built-in kinds.
+# Where a RayJob keeps its labels and its ConfigMap's name, and who names it. Kustomize knows only the built-in kinds.
 commonLabels:
   - {kind: RayJob, path: spec/submitterPodTemplate/metadata/labels, create: true}
   - {kind: RayJob, path: spec/rayClusterSpec/headGroupSpec/template/metadata/labels, create: true}
@@ -6,5 +6,8 @@ commonLabels:
 nameReference:
   - kind: ConfigMap
     fieldSpecs:
-      - {kind: RayJob, path: spec/submitterPodTemplate/spec/containers/envFrom/configMapRef/name}
       - {kind: RayJob, path: spec/rayClusterSpec/headGroupSpec/template/spec/volumes/configMap/name}
+  - kind: RayJob
+    fieldSpecs:
+      - {kind: Job, path: spec/template/spec/containers/env/value}
+      - {kind: CronJob, path: spec/jobTemplate/spec/template/spec/containers/env/value}

@@ -1,17 +1,14 @@
+# This RayJob never runs. The scheduler copies it for each attempt, under its name without `-template`.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
-  name: funnelrank
+  name: funnelrank-template
   labels: &labels
     app.kubernetes.io/part-of: funnelrank
 spec:
-  # The submitter's shell fills in the variables, from the ConfigMap `funnelrank-settings`. A retry has a new cluster
-  # and a new job id, but the same run.dir, so it goes on from the last checkpoint.
-  entrypoint: >-
-    funnelrank train /etc/funnelrank/job.yaml run.dir=$STORE/runs/$RUN
-    data.train=$STORE/logs/train data.valid=$STORE/logs/valid
-    launch.workers=$WORKERS launch.cpus_per_worker=$CPUS_PER_WORKER
-  backoffLimit: 5
+  suspend: true
+  entrypoint: python -m funnelrank.kubernetes.attempt
+  backoffLimit: 0  # the scheduler's Job does the retrying
   preRunningDeadlineSeconds: 3600
   shutdownAfterJobFinishes: true
   submissionMode: K8sJobMode
@@ -29,8 +26,6 @@ spec:
       containers:
         - name: submitter
           image: funnelrank-cuda
-          envFrom:
-            - configMapRef: {name: funnelrank-settings}
           securityContext: &container-security
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
@@ -50,11 +45,19 @@ spec:
           serviceAccountName: funnelrank
           securityContext: *pod-security
           terminationGracePeriodSeconds: 600
+          affinity:
+            podAntiAffinity:  # the scheduler must outlive the head's node, to start the next attempt
+              preferredDuringSchedulingIgnoredDuringExecution:
+                - weight: 100
+                  podAffinityTerm:
+                    topologyKey: kubernetes.io/hostname
+                    labelSelector:
+                      matchLabels: {app.kubernetes.io/component: scheduler}
           containers:
             - name: ray-head
               image: funnelrank-cuda
               env:
-                # Deleting a RayJob stops its job, and Ray would kill the driver 3 s later.
+                # Deleting a RayJob stops its job, and Ray would kill the driver 3 s later, which cuts its log short.
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "570"}
               envFrom: &storage
                 - secretRef: {name: funnelrank-storage, optional: true}

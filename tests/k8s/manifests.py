@@ -1,5 +1,6 @@
 """What Kustomize makes of k8s/."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -34,8 +35,11 @@ class Overlay:
         (self.group,) = self.cluster["workerGroupSpecs"]
         self.submitter, self.head = self.spec["submitterPodTemplate"], self.cluster["headGroupSpec"]["template"]
         self.worker = self.group["template"]
+        (job,) = (each["spec"] for each in self.objects if each["kind"] in ("Job", "CronJob"))
+        self.retries = job.get("jobTemplate", {"spec": job})["spec"]
+        self.scheduler = self.retries["template"]
         # Each ConfigMap is found as its pod would find it.
-        (source,) = container(self.submitter)["envFrom"]
+        source, _ = container(self.scheduler)["envFrom"]
         self.settings = one(self.objects, "ConfigMap", source["configMapRef"]["name"])["data"]
         (mount,) = container(self.head)["volumeMounts"]
         (volume,) = (each for each in self.head["spec"]["volumes"] if each["name"] == mount["name"])
@@ -43,10 +47,15 @@ class Overlay:
         self.job = yaml.safe_load(one(self.objects, "ConfigMap", volume["configMap"]["name"])["data"]["job.yaml"])
 
     def templates(self):
-        schedules = (each["spec"]["jobTemplate"] for each in self.objects if each["kind"] == "CronJob")
-        return [self.submitter, self.head, self.worker, *(each["spec"]["template"] for each in schedules)]
+        return [self.submitter, self.head, self.worker, self.scheduler]
 
 
 def container(template):
     (only,) = template["spec"]["containers"]
     return only
+
+
+def expanded(container, variables):
+    """A container's command line, with each $(NAME) filled in as Kubernetes does."""
+    words = [*container["command"], *container.get("args", [])]
+    return [re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], each) for each in words]

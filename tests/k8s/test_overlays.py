@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from funnelrank import UserError
 from funnelrank.job.load import load_job
 from tests.k8s.manifests import OVERLAYS, ROOT, Overlay, built, container, one
 
@@ -17,14 +18,28 @@ def labels(template):
     return template["metadata"]["labels"].items()
 
 
-def test_the_operator_would_accept_it_and_retry_it_in_the_same_folder(overlay):
+def test_the_scheduler_has_the_heads_job_file_outlives_its_node_and_retries_all_but_a_mistake(overlay):
+    scheduler, head = container(overlay.scheduler), container(overlay.head)
+    assert scheduler["env"] == [{"name": "TEMPLATE", "value": overlay.rayjob["metadata"]["name"]}]
+    assert scheduler["volumeMounts"] == head["volumeMounts"] and head["envFrom"][0] in scheduler["envFrom"]
+    assert overlay.scheduler["spec"]["volumes"] == overlay.head["spec"]["volumes"]
+    (apart,) = overlay.head["spec"]["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert apart["podAffinityTerm"]["labelSelector"]["matchLabels"].items() <= labels(overlay.scheduler)
+    (final,) = (each for each in overlay.retries["podFailurePolicy"]["rules"] if each["action"] == "FailJob")
+    assert final["onExitCodes"] == {
+        "containerName": scheduler["name"],
+        "operator": "In",
+        "values": [UserError.exit_code],
+    }
+    assert overlay.retries["backoffLimit"] > 0
+
+
+def test_the_operator_would_accept_it_and_neither_start_nor_retry_it(overlay):
     spec, name = overlay.spec, overlay.rayjob["metadata"]["name"]
-    assert re.fullmatch("[a-z][-a-z0-9]{0,46}", f"{name}-2026-01-01")  # as the schedule would name a copy
-    assert spec["backoffLimit"] > 0 and "clusterSelector" not in spec
+    assert re.fullmatch("[a-z][-a-z0-9]{0,46}", name)
+    assert spec["suspend"] and spec["backoffLimit"] == 0 and "clusterSelector" not in spec
     assert spec["shutdownAfterJobFinishes"] and "deletionStrategy" not in spec
     assert overlay.cluster["authOptions"] == {"mode": "token"}
-    (folder,) = re.findall(r"run\.dir=(\S+)", spec["entrypoint"])
-    assert folder.startswith("$STORE/") and set(re.findall(r"\$(\w+)", folder)) <= {"STORE", "RUN", "DAY"}
     for stack in ("cpu", "cuda"):
         assert f"\nray=={overlay.cluster['rayVersion']}\n" in (ROOT / f"locks/{stack}.txt").read_text()
 
@@ -42,7 +57,7 @@ def test_the_workers_fit_the_pods_and_each_has_a_port_that_is_scraped(overlay):
     shared = built("namespace")
     monitor, policy = one(shared, "PodMonitor")["spec"], one(shared, "NetworkPolicy")["spec"]
     ((kept,),) = (each["relabelings"] for each in monitor["podMetricsEndpoints"])
-    ((opened,),) = (each["ports"] for each in policy["ingress"])
+    ((opened, _),) = (each["ports"] for each in policy["ingress"])
     for port in worker["ports"]:
         assert (
             re.fullmatch(kept["regex"], port["name"]) and opened["port"] <= port["containerPort"] <= opened["endPort"]
@@ -63,7 +78,7 @@ def test_its_ports_are_open_to_its_own_pods_and_the_dashboard_to_the_operator(ov
 
 
 def test_every_pod_is_bounded_and_runs_the_sites_image_as_its_user(overlay):
-    (user,) = re.findall(r"^USER (\d+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    (user,) = set(re.findall(r"^USER (\d+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
     (image,) = {container(each)["image"] for each in overlay.templates()}
     assert image.startswith("registry.example.com/")
     for template in overlay.templates():

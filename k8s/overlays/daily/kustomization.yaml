@@ -1,4 +1,4 @@
-# Trains on each day's logs, starting from the day before. For CPUs, list components/cpu in place of many-gpus.
+# Trains on each day's logs, and releases what passes the gate. For CPUs, list components/cpu in place of many-gpus.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: funnelrank
@@ -11,25 +11,33 @@ components: [../../components/many-gpus, ../../site]
 configMapGenerator:
   - name: funnelrank-settings
     behavior: merge
-    literals: [RUN=daily]
-  - name: funnelrank-scheduler
-    files: [schedule.py]
+    literals:
+      - RUN=daily
+      - FIRST_DAY=  # a date: to fill in the past, or to pass over a bad day
+      - ALLOW_DROP=  # columns that the served bundle has and the next one may lack, with spaces between
 patches:
   - target: {kind: RayJob}
     patch: |
-      # This RayJob never runs. The schedule copies it for each day, and sets DAY and PREVIOUS_DAY.
-      - {op: add, path: /spec/suspend, value: true}
       - {op: add, path: /spec/activeDeadlineSeconds, value: 72000}
+  - target: {kind: Job}
+    patch: |
+      # The gate needs rows that the model has not seen, so validation and fusion take a share of the training logs.
       - op: replace
-        path: /spec/entrypoint
-        value: >-
-          funnelrank train /etc/funnelrank/job.yaml run.dir=$STORE/runs/$RUN/$DAY
-          ${PREVIOUS_DAY:+run.warm_start=$STORE/runs/$RUN/$PREVIOUS_DAY}
-          "data.train={path: $STORE/logs/train/dt=$DAY, require_success: true}"
-          "data.valid={path: $STORE/logs/valid/dt=$DAY, require_success: true}"
-          launch.workers=$WORKERS launch.cpus_per_worker=$CPUS_PER_WORKER
+        path: /spec/template/spec/containers/0/args
+        value:
+          - daily
+          - /etc/funnelrank/job.yaml
+          - --runs=$(STORE)/runs/$(RUN)
+          - --train=$(STORE)/logs/train
+          - --gate=$(STORE)/logs/valid
+          - --bundle=$(STORE)/bundles/$(RUN)
+          - data.valid=0.02
+          - launch.workers=$(WORKERS)
+          - launch.cpus_per_worker=$(CPUS_PER_WORKER)
+      # The Job itself is not applied.
+      - {op: add, path: /metadata/annotations, value: {config.kubernetes.io/local-config: "true"}}
 replacements:
-  - source: {kind: RayJob, fieldPath: metadata.name}
+  - source: {kind: Job, fieldPath: spec}
     targets:
       - select: {kind: CronJob}
-        fieldPaths: ["spec.jobTemplate.spec.template.spec.containers.0.env.[name=TEMPLATE].value"]
+        fieldPaths: [spec.jobTemplate.spec]

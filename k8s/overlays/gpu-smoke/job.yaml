@@ -1,4 +1,4 @@
-# The entrypoint sets run.dir and data.train.
+# The scheduler sets run.dir and data.train.
 run:
   dir: runs/smoke
 data:

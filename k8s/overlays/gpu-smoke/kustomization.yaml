@@ -18,12 +18,16 @@ configMapGenerator:
 patches:
   - target: {kind: RayJob}
     patch: |
-      - {op: replace, path: /spec/backoffLimit, value: 1}
       - {op: add, path: /spec/activeDeadlineSeconds, value: 3600}
-      # On a retry the logs are there already: `simulate` refuses, and `train` goes on.
+  - target: {kind: Job}
+    patch: |
+      - {op: replace, path: /spec/backoffLimit, value: 1}
+      - {op: replace, path: /spec/template/spec/containers/0/command, value: [sh, -c]}
+      # On a retry the logs are there already: `simulate` refuses, and the scheduler goes on.
       - op: replace
-        path: /spec/entrypoint
-        value: >-
-          bash -c "funnelrank simulate --rows $ROWS --out $STORE/simulated/$RUN;
-          exec funnelrank train /etc/funnelrank/job.yaml run.dir=$STORE/runs/$RUN data.train=$STORE/simulated/$RUN
-          launch.workers=$WORKERS launch.cpus_per_worker=$CPUS_PER_WORKER"
+        path: /spec/template/spec/containers/0/args
+        value:
+          - >-
+            funnelrank simulate --rows=$(ROWS) --out=$(STORE)/simulated/$(RUN);
+            exec python -m funnelrank.kubernetes once /etc/funnelrank/job.yaml --run=$(STORE)/runs/$(RUN)
+            data.train=$(STORE)/simulated/$(RUN) launch.workers=$(WORKERS) launch.cpus_per_worker=$(CPUS_PER_WORKER)

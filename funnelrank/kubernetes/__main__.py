@@ -1,0 +1,104 @@
+"""The scheduler: checks a job, has KubeRay run it, and exits as that attempt did.
+
+Its own Job does the retrying, since KubeRay's cannot be told what to retry: that repeats a user's mistake on every GPU,
+and gives up on a lost head node. The Job tries again after exit 1, and not after exit 2. A scheduler can be killed at
+any point, and the next one takes over.
+"""
+
+import json
+import logging
+from datetime import UTC, date, datetime, timedelta
+from typing import Annotated
+
+import typer
+
+from funnelrank.cli import main
+from funnelrank.cli.arguments import JobFile, Overrides
+from funnelrank.errors import Error, UserError
+from funnelrank.job.load import load_job
+from funnelrank.kubernetes.attempt import Attempt
+from funnelrank.kubernetes.days import next_day, partitions
+from funnelrank.kubernetes.rayjob import RayJob
+from funnelrank.storage import locate
+from funnelrank.workflows.held_out import DataLike, scan_data
+from funnelrank.workflows.train import checked_work
+
+log = logging.getLogger("funnelrank.kubernetes")
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+Template = Annotated[str, typer.Option(envvar="TEMPLATE", help="The suspended RayJob to copy.")]
+
+
+@app.command()
+def once(job: JobFile, template: Template, run: Annotated[str, typer.Option()], overrides: Overrides = None) -> None:
+    """Trains one run."""
+    rayjob = RayJob(template)
+    attempt, has_ended = rayjob.inherited() or (None, True)
+    if attempt and not has_ended:
+        _follow(rayjob, attempt)
+    elif not (attempt and (end := attempt.end()) and end["exit_code"] == 0):
+        _run(rayjob, run, ["funnelrank", "train"], job, overrides or [])
+
+
+@app.command()
+def daily(
+    job: JobFile,
+    template: Template,
+    runs: Annotated[str, typer.Option(help="Gets a run for each day.")],
+    train: Annotated[str, typer.Option(help="The dt=DAY folders to train on.")],
+    gate: Annotated[str, typer.Option(help="The dt=DAY folders that the gate judges on.")],
+    bundle: Annotated[str, typer.Option(help="The bundle that is served.")],
+    overrides: Overrides = None,
+    first_day: Annotated[datetime | None, typer.Option(envvar="FIRST_DAY", formats=["%Y-%m-%d"])] = None,
+    allow_drop: Annotated[list[str] | None, typer.Option(envvar="ALLOW_DROP")] = None,
+) -> None:
+    """Trains, judges and releases each day that is not yet decided, up to yesterday."""
+    rayjob = RayJob(template)
+    attempt, has_ended = rayjob.inherited() or (None, True)
+    if attempt and not has_ended:
+        _follow(rayjob, attempt)
+    release = [
+        "funnelrank.kubernetes.release",
+        f"--bundle={bundle}",
+        *(f"--allow-drop={each}" for each in allow_drop or ()),
+    ]
+    while day := next_day(locate(runs), locate(bundle), first_day.date() if first_day else None, _yesterday()):
+        log.info("Training on %s, from %s.", ", ".join(map(str, day.days)), day.start or "scratch")
+        rows, keys = partitions(locate(gate), day.days[-1:]), [*(overrides or ()), *day.overrides(locate(train))]
+        _run(rayjob, str(day.run), [*release, f"--gate={json.dumps(rows)}"], job, keys, rows)
+
+
+def _yesterday() -> date:
+    return datetime.now(UTC).date() - timedelta(days=1)
+
+
+def _run(rayjob: RayJob, run: str, program: list[str], job: str, keys: list[str], needed: DataLike = ()) -> None:
+    """Asks for no GPU until the job has passed `train`'s own checks, and the other rows that are needed are there."""
+    keys = [*keys, f"run.dir={json.dumps(run)}"]
+    attempt = Attempt(run, [*program, job, *keys])
+    try:
+        if needed:
+            scan_data(needed)
+        checked_work(load_job(job, keys))
+    except UserError as error:
+        attempt.record_end(error.exit_code, str(error))
+        raise
+    rayjob.start(attempt)
+    _follow(rayjob, attempt)
+
+
+def _follow(rayjob: RayJob, attempt: Attempt) -> None:
+    log.info("The RayJob %s keeps its log in %s.", rayjob.name, attempt.log)
+    status = rayjob.wait()
+    if not (end := attempt.end()):
+        why = f"{status.get('reason', 'Stopped')}: {status.get('message', '')}" if status else "The RayJob was deleted."
+        end = attempt.record_end(None, why)
+    if end["exit_code"] == 0:
+        return
+    if not status or status.get("jobStatus") == "STOPPED":
+        raise UserError(f"The RayJob {rayjob.name} was stopped or deleted, so it is not tried again.")
+    is_mistake = end["exit_code"] == UserError.exit_code or status["jobDeploymentStatus"] == "ValidationFailed"
+    raise (UserError if is_mistake else Error)(end["error"])
+
+
+if __name__ == "__main__":
+    main(app)
