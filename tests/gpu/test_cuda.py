@@ -117,7 +117,7 @@ def test_a_captured_run_resumes_bit_for_bit(trained, tmp_path, name):
     trained(name, "unbroken", "train.capture=true", "train.epochs=2")
     for epochs in (1, 2):
         trained(name, "resumed", "train.capture=true", f"train.epochs={epochs}")
-    assert largest_difference(*(stored_tensors(tmp_path / run, tmp_path) for run in ("unbroken", "resumed"))) == 0
+    assert largest_difference(*(stored_tensors(tmp_path / run) for run in ("unbroken", "resumed"))) == 0
 
 
 def test_a_run_from_a_gpu_exports_and_goes_on_on_a_cpu(trained, tmp_path):
@@ -169,7 +169,7 @@ def test_two_workers_that_sum_between_their_graphs_train_the_model_that_one_does
     launch(Launch(workers=[2, 2], device="cpu"), lambda: partial(on_one_gpu, set_up(job)))
     assert not GIVEN_UP.search(capfd.readouterr().err)
     funnelrank.train(job, [f"run.dir={tmp_path / 'one'}"])
-    assert largest_difference(*(stored_tensors(tmp_path / run, tmp_path) for run in ("run", "one"))) < 1e-4
+    assert largest_difference(*(stored_tensors(tmp_path / run) for run in ("run", "one"))) < 1e-4
 
 
 def a_traced_step(setup, team):
