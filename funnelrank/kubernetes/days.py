@@ -9,7 +9,7 @@ from funnelrank.errors import UserError
 from funnelrank.kubernetes.attempt import ATTEMPTS
 from funnelrank.runs.documents import Format
 from funnelrank.runs.folder import RunFolder
-from funnelrank.serving.bundle import is_bundle
+from funnelrank.serving.bundle import MANIFEST
 from funnelrank.storage import Location
 
 DECISION, DECISION_FILE = Format(), "decision.json"
@@ -34,6 +34,11 @@ def partitions(logs: Location, days: list[date]) -> dict[str, object]:
     return {"path": [str(logs / f"dt={day}") for day in days], "require_success": True}
 
 
+def is_released(bundle: Location) -> bool:
+    """A first export that was cut short has released nothing."""
+    return (bundle / MANIFEST).is_file()
+
+
 def next_day(runs: Location, bundle: Location, first_day: date | None, last_day: date) -> Day | None:
     """The earliest day that is still to be decided, if any is. No day before `first_day` is learned."""
     known = _days_in(runs)
@@ -48,7 +53,7 @@ def next_day(runs: Location, bundle: Location, first_day: date | None, last_day:
     first = max(unlearned, first_day or unlearned)
     if (day := max(first, decided + _ONE_DAY if decided else first)) > last_day:
         return None
-    if not (accepted or first_day or RunFolder(runs / str(day)).summary.is_file()) and is_bundle(bundle):
+    if not (accepted or first_day or RunFolder(runs / str(day)).summary.is_file()) and is_released(bundle):
         raise UserError(
             f"{runs}: holds no run to start from, though {bundle} has been released. Restore the released day's run, "
             "or set FIRST_DAY to start from scratch."

@@ -10,8 +10,7 @@ import funnelrank
 from funnelrank.cli import main
 from funnelrank.cli.arguments import JobFile, Overrides
 from funnelrank.job.load import load_job
-from funnelrank.kubernetes.days import DECISION, DECISION_FILE
-from funnelrank.serving.bundle import is_bundle
+from funnelrank.kubernetes.days import DECISION, DECISION_FILE, is_released
 from funnelrank.storage import locate
 
 log = logging.getLogger("funnelrank.kubernetes")
@@ -34,7 +33,7 @@ def release(
     funnelrank.fuse(run, overrides=placement)
     funnelrank.export(run, placement, out=str(candidate))
     decision: dict[str, Any] = {"passed": True, "reasons": []}
-    if is_bundle(locate(bundle)):
+    if is_released(locate(bundle)):
         decision = funnelrank.compare(bundle, str(candidate), rows, allow_drop=allow_drop or ())
     decision["metrics"] = funnelrank.evaluate(str(candidate), rows)
     if decision["passed"]:
