@@ -1,6 +1,6 @@
 """Saves and loads 1 GiB, on a disk and on S3: the memory that it takes, the checksums' cost, and the lease's beat.
 
-The checksums' cost is an upper bound: the time to hash the same bytes on one thread, over the time of a save.
+Saves with and without checksums alternate. The time to hash the same bytes on one thread bounds their difference.
 """
 
 import os
@@ -10,7 +10,9 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +20,7 @@ import numpy as np
 import torch
 import xxhash
 
-from benchmarks.race import command_line, in_a_new_process
+from benchmarks.race import command_line, in_a_new_process, race
 from benchmarks.record import record
 from funnelrank.checkpoint.loading import load
 from funnelrank.checkpoint.saving import save
@@ -48,52 +50,50 @@ def _watch(lock: Location, done: threading.Event, changes: list[float]) -> None:
         if (now := lock.read_bytes()) != seen:
             changes.append(time.perf_counter())
         seen = now
+    changes.append(time.perf_counter())
 
 
 def measure(where: str, mebibytes: int, rounds: int) -> dict[str, Any]:
-    table = torch.rand(mebibytes * 2**12, 64)
-    shards, done, beats = [whole("table/id", table)], threading.Event(), [time.perf_counter()]
+    table, steps = torch.rand(mebibytes * 2**12, 64), count(1)
+    shards, done, beats = [whole("table/id", table)], threading.Event(), []
     with lone_team() as team:
         before = _mebibytes("VmRSS")
         with locked(locate(where), "taken") as folder:
-            checkpoints, watcher = (
-                Checkpoints(folder),
-                threading.Thread(target=_watch, args=(folder / LOCK, done, beats)),
-            )
+            checkpoints = Checkpoints(folder)
 
-            def saved(step: int) -> None:
-                checkpoints.mark_whole(Progress(step), save(shards, checkpoints.folder(step), team))
+            def saved() -> tuple[float, float]:
+                checkpoints.remove((step := next(steps)) - 1)
+                return _cost(
+                    lambda: checkpoints.mark_whole(Progress(step), save(shards, checkpoints.folder(step), team))
+                )
 
-            watcher.start()
-            saves, hashes = [], []
-            for step in range(1, rounds + 1):
-                checkpoints.remove(step - 1)
-                saves.append(_cost(partial(saved, step)))
-                hashes.append(_cost(lambda: xxhash.xxh3_64(table.numpy()).digest())[0])
+            def unchecked() -> tuple[float, float]:
+                with patch("funnelrank.checkpoint.saving.xxhash", SimpleNamespace(xxh3_64_hexdigest=lambda _: "")):
+                    return saved()
+
+            (watcher := threading.Thread(target=_watch, args=(folder / LOCK, done, beats))).start()
+            hashed = partial(_cost, partial(xxhash.xxh3_64_hexdigest, table.numpy()))
+            costs = race({"hash": hashed, "save_without_checksums": unchecked, "save": saved}, rounds)
             done.set()
             watcher.join()
-            gap = {
-                "longest_wait_for_a_renewal_seconds": round(
-                    np.diff([*beats[1:], time.perf_counter()]).max(initial=0), 1
-                )
-            }
-        load_seconds, load_peak = _cost(partial(load, shards, checkpoints.folder(rounds), team))
-    seconds = np.median([each for each, _ in saves])
-    return {
-        "save_seconds": round(seconds, 2),
-        "save_extra_mib": round(max(peak for _, peak in saves) - before),
-        "checksums_share_of_a_save": round(np.median(hashes) / seconds, 3),
-        "load_seconds": round(load_seconds, 2),
-        "load_extra_mib": round(load_peak - before),
-    } | (gap if folder.is_remote else {})
+        costs["load"] = [_cost(partial(load, shards, checkpoints.best().folder, team))]
+    seconds = {name: np.median([each for each, _ in of]) for name, of in costs.items()}
+    figures = {f"{name}_seconds": round(each, 3) for name, each in seconds.items()}
+    figures["checksums_share_of_a_save"] = round(1 - seconds["save_without_checksums"] / seconds["save"], 3)
+    figures |= {f"{name}_extra_mib": round(max(peak for _, peak in costs[name]) - before) for name in ("save", "load")}
+    if folder.is_remote:
+        figures["most_seconds_between_renewals"] = round(np.diff(beats).max(initial=0), 1)
+    return figures
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = command_line(__doc__).parse_args(arguments)
-    size = (1, 1) if options.toy else (1024, 3)
     with tempfile.TemporaryDirectory() as folder, seaweedfs(Path(folder, "s3")) as s3, patch.dict(os.environ, s3.env):
-        places = {"disk": f"{folder}/run", "s3": f"s3://{s3.bucket}/run"}
-        figures = {name: in_a_new_process(measure, where, *size) for name, where in places.items()}
+        places = {"disk": (f"{folder}/run", 25), "s3": (f"s3://{s3.bucket}/run", 3)}
+        figures = {
+            name: in_a_new_process(measure, where, *((1, 1) if options.toy else (1024, rounds)))
+            for name, (where, rounds) in places.items()
+        }
     record("saving", figures, options.out)
 
 
