@@ -31,7 +31,7 @@ def trials(seed: int, toy: bool) -> Iterator[Trial]:
 
 
 def _on_search(toy: bool, folder: Path, seed: int) -> Result:
-    logs = runs.simulated_logs("search", folder, [2000] * 3 if toy else [100_000, 15_000, 60_000], seed)
+    logs = runs.simulated_logs("search", folder, [2000] * 3 if toy else [300_000, 30_000, 200_000], seed)
     return _compared(_SEARCH, logs, folder, seed)
 
 
