@@ -33,15 +33,17 @@ _DAMAGES = ("a fifth of the rows", "item ids shuffled")
 
 def main(arguments: list[str] | None = None) -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--seeds", type=int, default=10, help="of the sound model; each damaged one has three")
+    parser.add_argument("--seeds", type=int, default=10, help="of the sound model; each damaged one has two")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every job")
     options = parser.parse_args(arguments)
     figures = {}
     for dataset in _ITEM_IDS:
         folder = options.out / ("toy-gate" if options.toy else "gate") / dataset
         folder.mkdir(parents=True, exist_ok=True)
         logs, seeds = _logs(dataset, folder, options.toy), range(2 if options.toy else options.seeds)
-        trials = [*product(["sound"], seeds), *product(_DAMAGES, seeds[:6:2])]
-        figures[dataset] = _study([(kind, _trained(dataset, kind, seed, logs, folder)) for kind, seed in trials], logs)
+        trials = [*product(["sound"], seeds), *product(_DAMAGES, seeds[:2])]
+        models = [(kind, _trained(dataset, kind, seed, logs, folder, options.overrides)) for kind, seed in trials]
+        figures[dataset] = _study(models, logs)
     record("gate", figures, options.out)
 
 
@@ -89,7 +91,7 @@ def _damaged(rows: pa.Table, dataset: str, kind: str, random: np.random.Generato
     return rows
 
 
-def _trained(dataset: str, kind: str, seed: int, logs: dict[str, Path], folder: Path) -> Path:
+def _trained(dataset: str, kind: str, seed: int, logs: dict[str, Path], folder: Path, overrides: list[str]) -> Path:
     """A folder with the fused run, and its predictions for the test rows."""
     here = folder / f"{kind} {seed}"
     if not (here / "test.parquet").exists():
@@ -100,7 +102,7 @@ def _trained(dataset: str, kind: str, seed: int, logs: dict[str, Path], folder: 
             pq.write_table(rows, (logs := logs | {"train": here / "train.parquet"})["train"])
         job = runs.on(example(f"{dataset}/job"), logs, here, seed)
         job["run"]["dir"] = str(here / "run")
-        funnelrank.fuse(run := runs.train(job, "train.epochs=1"))  # in both jobs, a second epoch overfits
+        funnelrank.fuse(run := runs.train(job, "train.epochs=1", *overrides))  # a second epoch overfits
         funnelrank.predict(run, logs["test"], out=here / "test.parquet")
     return here
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from funnelrank.evaluation.measure import read_keys
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
 from funnelrank.parquet.manifest import Manifest
@@ -21,7 +22,7 @@ class Popularity:
 
     def __call__(self, batch: Batch) -> np.ndarray:
         """Each task's own prediction, [rows, tasks]."""
-        keys, known = _items(batch, self.column)
+        keys, known = read_keys(batch.extras[f"key/{self.column}"])
         at = np.searchsorted(self.items, keys)
         found = known & (np.append(self.items, np.uint64(0))[at] == keys)
         return np.asarray(self.means[np.where(found, at, -1)])
@@ -39,7 +40,7 @@ def fit_popularity(encoder: Encoder, train: Manifest) -> Popularity:
         weights = batch.weight[:, None].astype(np.float64) * ~np.isnan(batch.own)
         sums = np.stack([weights, weights * np.nan_to_num(batch.own), weights > 0], axis=1)
         totals += sums.sum(axis=0)
-        keys, known = _items(batch, column)
+        keys, known = read_keys(batch.extras[f"key/{column}"])
         parts.append((keys[known], sums[known, :2]))
         if sum(len(keys) for keys, _ in parts[1:]) > max(len(parts[0][0]), _FEWEST_TO_MERGE):
             parts = [_by_item(parts)]
@@ -48,11 +49,6 @@ def fit_popularity(encoder: Encoder, train: Manifest) -> Popularity:
     overall, prior = labelled / weight, _PRIOR_ROWS * weight / rows
     means = (sums[:, 1] + prior * overall) / (sums[:, 0] + prior)
     return Popularity(column, items, np.vstack([means, overall]).astype(np.float32))
-
-
-def _items(batch: Batch, column: str) -> tuple[np.ndarray, np.ndarray]:
-    hashes = batch.extras[f"key/{column}"]
-    return hashes.fill_null(0).to_numpy(), np.array(hashes.is_valid(), bool)
 
 
 def _by_item(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:

@@ -51,7 +51,7 @@ def fuse(
 ) -> None:
     """Fit the single ranking score to held-out rows, and store it with the run."""
     if data and re.match(r"(score|(score|launch|embeddings)\.[\w.]+)=", data):
-        data, overrides = None, [data, *(overrides or ())]
+        overrides, data = [data, *(overrides or ())], None
     result = funnelrank.fuse(run, data, overrides or ())
     (printing.as_json if json else metrics.as_fusion)(result)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+import pyarrow as pa
 
 from funnelrank.evaluation.auc import MOST_SCORES, ScoreCounts
 from funnelrank.evaluation.curves import calibration_curve, roc_curve
@@ -28,14 +29,18 @@ class Labels:
     values: np.ndarray
     weights: np.ndarray
     lists: dict[str, tuple[np.ndarray, np.ndarray]]
-    """For `group` and `request`, where the batch has them: each row's key, and whether it has one."""
+    """For `group` and `request`, where the batch has them: see `read_keys`."""
+
+
+def read_keys(hashes: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's key, and whether it has one."""
+    return hashes.fill_null(0).to_numpy(), np.array(hashes.is_valid(), bool)
 
 
 def read_labels(batch: Batch, task: int, joint: bool, among: np.ndarray) -> Labels:
     values = (batch.joint if joint else batch.own)[:, task]
     rows = among[~np.isnan(values[among]) & (batch.weight[among] > 0)]
-    columns = {name: batch.extras[name].take(rows) for name in ("group", "request") if name in batch.extras}
-    lists = {name: (each.fill_null(0).to_numpy(), np.array(each.is_valid(), bool)) for name, each in columns.items()}
+    lists = {name: read_keys(batch.extras[name].take(rows)) for name in ("group", "request") if name in batch.extras}
     return Labels(rows, values[rows].astype(np.float64), batch.weight[rows].astype(np.float64), lists)
 
 

@@ -104,7 +104,8 @@ class Metrics:
                 part.merge(their_part)
 
     def result(self) -> dict[str, Any]:
-        result = {"rows": self._rows} | by_task({output: each.result() for output, each in self._measures.items()})
+        result: dict[str, Any] = {"rows": self._rows}
+        result |= by_task({output: each.result() for output, each in self._measures.items()})
         for name, metrics in result["tasks"].items():
             if self._graph.tasks[name].given:
                 metrics["orphans"] = int(self._orphans[self._graph.index(name)])

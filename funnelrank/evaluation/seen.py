@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from funnelrank.evaluation.measure import read_keys
 from funnelrank.features.batch import Batch
 from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import is_list
@@ -32,9 +33,8 @@ class Seen:
 
     def split(self, batch: Batch) -> Iterator[tuple[int, np.ndarray]]:
         for at, (column, seen) in enumerate(self.columns.items()):
-            hashes = batch.extras[f"key/{column}"]
-            keys = hashes.fill_null(0).to_numpy()
-            rows = np.flatnonzero(np.array(hashes.is_valid(), bool) & seen.answers_for(keys))
+            keys, known = read_keys(batch.extras[f"key/{column}"])
+            rows = np.flatnonzero(known & seen.answers_for(keys))
             held = seen.holds(keys[rows])
             yield from ((2 * at, rows[held]), (2 * at + 1, rows[~held]))
 

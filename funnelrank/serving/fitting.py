@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.evaluation.auc import weighted_auc
+from funnelrank.evaluation.measure import read_keys
 from funnelrank.evaluation.ranking import Lists, PerList
 from funnelrank.job.graph import Output, TaskGraph
 from funnelrank.job.metrics import Metric
@@ -119,9 +120,7 @@ def fit_fusion(
 
 
 def _keys(rows: pa.Table, within: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's `group` or `request`, and whether it has one."""
-    column = rows[within] if within in rows.column_names else pa.nulls(len(rows), pa.uint64())
-    return column.fill_null(0).to_numpy(), np.array(column.is_valid(), bool)
+    return read_keys(rows[within] if within in rows.column_names else pa.nulls(len(rows), pa.uint64()))
 
 
 def _set_aside(rows: pa.Table, seed: int) -> np.ndarray:

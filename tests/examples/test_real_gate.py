@@ -1,6 +1,7 @@
 """The release gate on KuaiRand. `benchmarks/quality/gate.py` has the study of ten seeds."""
 
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -8,8 +9,8 @@ import pytest
 
 import funnelrank
 from benchmarks.workloads import example
+from funnelrank.cli.comparison import require_passed
 from tests.logs import write
-from tests.programs import run
 
 pytestmark = pytest.mark.slow
 ITEM = ("video_id", "author_id", "music_id", "tags", "video_type", "upload_type", "music_type", "duration_ms")
@@ -19,6 +20,7 @@ ITEM = ("video_id", "author_id", "music_id", "tags", "video_type", "upload_type"
 def models(real_data, tmp_path_factory):
     folder, logs, job = tmp_path_factory.mktemp("gate"), real_data / "kuairand", example("kuairand/job")
     job["data"] |= {part: str(logs / part) for part in ("train", "valid")}
+    job["model"] = {"expert_layers": [64], "tower_layers": [32]}
     changes = {
         "sound": {},
         "another seed": {"run": {"seed": 1}},
@@ -55,5 +57,6 @@ def models(real_data, tmp_path_factory):
     ],
 )
 def test_the_gate_exits_as_it_must(models, real_data, old, new, data, code, reason):
-    done = run("compare", models / old, models / new, real_data / "kuairand" / data, "--gate")
-    assert done.returncode == code and reason in done.stderr, done.stdout + done.stderr
+    with pytest.raises(funnelrank.Error, match=reason) if code else nullcontext() as refusal:
+        require_passed(funnelrank.compare(models / old, models / new, real_data / "kuairand" / data))
+    assert not refusal or refusal.value.exit_code == code
