@@ -56,7 +56,7 @@ def _run_calls(calls, team):
     return results
 
 
-def stored_tensors(run, scratch=None, step=None):
+def stored_tensors(run, step=None):
     """Every tensor of a checkpoint, by default the run's last, read as docs/formats.md describes."""
     checkpoints = RunFolder(locate(run)).checkpoints
     folder = Path((checkpoints.folder(step) if step else checkpoints.latest().folder).path)

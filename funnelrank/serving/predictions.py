@@ -1,27 +1,41 @@
 """The file that `predict` writes."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from funnelrank.errors import UserError
-from funnelrank.parquet.writer import footer_of, parquet_file, written_by
+from funnelrank.parquet.retries import retrying
+from funnelrank.parquet.writer import parquet_file
 from funnelrank.storage import Location
 from funnelrank.storage.outputs import require_own_file
 
-_COMMAND = "predict"
+_MARK = b"funnelrank"
 
 
 def require_replaceable(out: Location, schema: pa.Schema) -> None:
     """Predictions are known by their mark, or by having exactly the columns that would replace them."""
 
     def is_own(file: Location) -> bool:
-        footer = footer_of(file)
-        return bool(footer and footer.schema.to_arrow_schema().names == schema.names) or written_by(_COMMAND)(file)
+        with file.reporting("be read"), file.filesystem.open_input_file(file.path) as source:
+            try:
+                footer = retrying(partial(pq.read_metadata, source))
+            except pa.ArrowInvalid:
+                return False
+        columns = footer.schema.to_arrow_schema().names
+        return bool(columns == schema.names or (footer.metadata or {}).get(_MARK) == _mark(columns))
 
     require_own_file(out, "a file of predictions", is_own)
+
+
+def _mark(columns: list[str]) -> bytes:
+    """It names the columns, since a tool that adds some and saves the table may copy the mark along."""
+    return json.dumps({"command": "predict", "columns": columns}).encode()
 
 
 @contextmanager
@@ -41,5 +55,5 @@ def predictions_file(out: Location, schema: pa.Schema, kept: int) -> Iterator[Ca
         rows_before += len(rows)
         write(rows)
 
-    with parquet_file(out, schema, _COMMAND) as write:
+    with parquet_file(out, schema, {_MARK: _mark(schema.names)}) as write:
         yield write_finite

@@ -8,7 +8,9 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from tests.logs import columns, snapshot, write
+from funnelrank.serving.predictions import predictions_file
+from funnelrank.storage import locate
+from tests.logs import columns, funnel, small_job, snapshot, write
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +43,20 @@ def test_a_table_that_was_made_from_predictions_is_not_taken_for_them():
     write(joined, "p.parquet")
     with pytest.raises(UserError, match="is not a file of predictions"):
         funnelrank.predict("bundle", "valid.parquet", out="p.parquet")
+
+
+def test_a_model_that_gives_nan_writes_no_predictions(tmp_path):
+    data = write(funnel(200), tmp_path / "train" / "a.parquet")
+    funnelrank.train(small_job(tmp_path, model={"experts": ["tests.storage.plugins:FailsWhenScoring"]}))
+    with pytest.raises(UserError, match="row 6 gets pred_click = nan, so nothing was written"):
+        funnelrank.predict(tmp_path / "run", data, out="p.parquet")
+    assert not Path("p.parquet").exists()
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_only_a_kept_column_may_hold_what_is_not_finite(value):
+    good, bad = (pa.record_batch({"kept": [value] * 2, "score": [0.5, each]}) for each in (0.5, value))
+    file = predictions_file(locate("p.parquet"), good.schema, kept=1)
+    with pytest.raises(UserError, match=f"row 4 gets score = {value}"), file as write_rows:
+        write_rows(good)
+        write_rows(bad)
