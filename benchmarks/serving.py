@@ -78,7 +78,9 @@ def request(rows: pa.Table, start: int, size: int) -> tuple[pa.Table, pa.Table, 
     return whole, videos, repeated[:1].to_pylist()[0]
 
 
-def race(bundle: Path, today: Timer, earlier: Timer, rows: pa.Table, requests: int) -> dict[str, Any]:
+def race(
+    bundle: Path, today: Timer, earlier: Timer, on_its_bundle: Timer, rows: pa.Table, requests: int
+) -> dict[str, Any]:
     model, figures = load_model(locate(bundle)), {}
     whole, videos, context = request(rows, 0, 100)
     assert Scorer(model).score(whole) == Scorer(model).score(videos.to_pylist(), context)
@@ -87,6 +89,8 @@ def race(bundle: Path, today: Timer, earlier: Timer, rows: pa.Table, requests: i
         "table": (today, lambda whole, *_: [whole]),
         "table and context": (today, lambda _, videos, context: [videos, context]),
         "dicts and context": (today, lambda _, videos, context: [videos.to_pylist(), context]),
+        "earlier's bundle, table": (on_its_bundle, lambda whole, *_: [whole]),
+        "earlier's bundle, table and context": (on_its_bundle, lambda _, videos, context: [videos, context]),
         "ONNX Runtime": (
             partial(milliseconds, model.dense),
             lambda whole, *_: [model.tables.lookup(model.encoder(whole))],
@@ -138,9 +142,9 @@ def under_load(bundle: Path, rows: pa.Table, seconds: int, scratch: Path) -> dic
 
 def measure(bundle: Path, code: Path, its_bundle: Path, toy: bool, scratch: Path) -> dict[str, Any]:
     rows = ds.dataset(DATA / "test").to_table(list(Scorer.load(bundle).schema["inputs"])).combine_chunks()
-    with timer_of(ROOT, bundle) as today, timer_of(code, its_bundle) as earlier:
-        figures = race(bundle, today, earlier, rows, 40 if toy else 1000)
-    return figures | {"server": under_load(bundle, rows, 1 if toy else 10, scratch)}
+    with timer_of(ROOT, bundle) as today, timer_of(code, its_bundle) as earlier, timer_of(ROOT, its_bundle) as mixed:
+        figures = race(bundle, today, earlier, mixed, rows, 20 if toy else 500)
+    return figures | {"server": under_load(bundle, rows, 1 if toy else 5, scratch)}
 
 
 def main(arguments: list[str] | None = None) -> None:

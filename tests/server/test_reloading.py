@@ -18,9 +18,10 @@ import pytest
 
 import funnelrank
 from funnelrank.server.watcher import incompatibilities
-from tests.logs import columns
+from tests.logs import columns, funnel, small_job, write
 from tests.programs import wait_for
 from tests.server.client import call, serving
+from tests.servers.processes import LOOPBACK, tool
 from tests.serving.runs import assert_agree, flip_a_bit, publish, scoring_from
 
 RELEASED = Path(__file__).parents[1] / "released/version1"
@@ -153,15 +154,29 @@ def resident_mib(server):
 
 
 @pytest.mark.slow
-def test_memory_is_flat_over_100_000_requests_and_twenty_exports(bundle, held_out, tmp_path):
-    live, run = shutil.copytree(bundle, tmp_path / "live"), bundle.parent / "run"
-    requests, memory = [{"candidates": held_out[0][at : 2 * at].to_pylist()} for at in (1, 5)], []
-    with serving(live, tmp_path) as server, steady_load(server, requests) as (answers, lost):
-        for export in range(1, 21):
-            funnelrank.export(run, out=live)
-            server.until_serving(funnelrank.describe(live)["bundle"]["id"])
-            server.until(lambda count=5000 * export: len(answers) >= count)
+def test_memory_is_flat_over_100_000_requests_and_twenty_exports(tmp_path):
+    write(logged := funnel(500), tmp_path / "train/a.parquet")
+    funnelrank.train(small_job(tmp_path))
+    funnelrank.export(tmp_path / "run", out=(live := tmp_path / "live"))
+    memory, body = [], json.dumps({"candidates": logged[:3].to_pylist()})
+    with serving(live, tmp_path, "--poll", 0.5) as server:
+        load = [
+            tool("hey"),
+            "-n",
+            "5000",
+            "-c",
+            "8",
+            "-m",
+            "POST",
+            "-d",
+            body,
+            f"http://{LOOPBACK}:{server.port}/score",
+        ]
+        for _ in range(20):
+            with subprocess.Popen(load, stdout=subprocess.PIPE, text=True) as calling:
+                funnelrank.export(tmp_path / "run", out=live)
+                server.until_serving(funnelrank.describe(live)["bundle"]["id"])
+                assert "[200]\t5000 responses" in calling.communicate()[0]
             memory.append(resident_mib(server))
-    print(f"MiB after each export: {np.round(memory, 1)}")
-    assert not lost and len({bundle_id for bundle_id, _ in answers}) >= 20
+            print(f"{memory[-1]:.1f} MiB", flush=True)
     assert max(memory[-5:]) < 1.03 * max(memory[:5])

@@ -1,15 +1,18 @@
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pyarrow as pa
 import pytest
 from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
 import funnelrank
 from funnelrank import Error, Scorer, UserError
+from funnelrank.storage import Location
 from tests import programs
 from tests.logs import funnel, small_job, snapshot, write
 from tests.serving.runs import flip_a_bit, log
@@ -108,3 +111,23 @@ def test_a_bundle_is_replaced_only_by_one_that_agrees_with_its_run(bundle, train
     funnelrank.export(trained["run"]["dir"], out=out, tables="float16")
     assert len(list(out.iterdir())) == 5 and "score" not in Scorer.load(out).score(rows).column_names
     assert serving.score(rows) == Scorer.load(bundle).score(rows)
+
+
+def test_export_reads_a_checkpoints_index_no_more_often_for_more_tables(tmp_path, monkeypatch):
+    read_bytes, reads = Location.read_bytes, Counter()
+
+    def counted(file, *span):
+        reads[file.path] += 1
+        return read_bytes(file, *span)
+
+    monkeypatch.setattr(Location, "read_bytes", counted)
+    counts = []
+    for size in (2, 20):
+        folder, codes = tmp_path / str(size), np.random.default_rng(0).integers(3, size=(size, 200))
+        columns = {f"code{at}": each for at, each in enumerate(codes)}
+        write(pa.table(funnel(200).to_pydict() | columns), folder / "train/a.parquet")
+        funnelrank.train(small_job(folder, features=dict.fromkeys(columns, "category")))
+        reads.clear()
+        funnelrank.export(folder / "run", out=folder / "bundle")
+        counts.append(sum(count for path, count in reads.items() if path.endswith("checkpoint.json")))
+    assert 0 < counts[0] == counts[1]
