@@ -10,7 +10,7 @@ _LAYERS, _RANK = 2, 64
 class _Layer(nn.Module):
     def __init__(self, columns: Blocks) -> None:
         super().__init__()
-        self.down = Linear(columns, _RANK, gain=1.0, bias=False)
+        self.down = Linear(columns, _RANK, gain=1.0)
         self.up = Linear(_RANK, sum(columns.values()), gain=0.0)  # so the layer starts by passing its input on
         rows = [f"{name}/{at}" for name, width in columns.items() for at in range(width)]
         self.row_names = dict.fromkeys(("up.weight", "up.bias"), rows)
