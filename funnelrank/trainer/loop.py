@@ -36,7 +36,7 @@ def train(setup: Setup, team: Team) -> dict[str, Any]:
     """Trains from the run's last whole checkpoint to its end, and returns the summary."""
     noise = torch.random.fork_rng([team.device] if team.device.type == "cuda" else [])
     precision = matmul_precision(setup.job.train.precision)
-    with recording(setup, team) as recorder, monitoring(recorder.setup, team) as monitor, noise, precision:
+    with monitoring(setup, team) as monitor, recording(setup, team) as recorder, noise, precision:
         return _Loop(recorder.setup, team, recorder, monitor).run()
 
 
@@ -69,7 +69,7 @@ class _Loop:
         if not self._recorder.saved:
             record_lineage(self._recorder.setup, self._team)
         if not self._is_done() or self._validation_is_due():
-            self._monitor.begin(self._recorder.saved, self._last_step, self._tally.totals())
+            self._monitor.begin(self._setup.run, self._recorder.saved, self._last_step, self._tally.totals())
         if progress.step:
             display.say(f"Going on from step {progress.step} of {self._last_step}, on {self._team.size} worker(s).")
         with display:

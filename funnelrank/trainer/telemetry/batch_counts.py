@@ -26,8 +26,8 @@ class BatchCounts:
         self.lookups = dict.fromkeys(encoding.tables, 0)
 
     def add(self, packed: Packed) -> None:
-        for name, count in packed.counts.items():
-            self.lookups[self._tables[name]] += count
+        for name in packed.counts.keys() & self._tables.keys():
+            self.lookups[self._tables[name]] += packed.counts[name]
         if self._steps % _STEPS_BETWEEN_SAMPLES == 0:
             self._sample(packed.batch)
         self._steps += 1

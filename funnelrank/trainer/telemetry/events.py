@@ -16,19 +16,19 @@ _SECONDS_BETWEEN_WRITES = 30
 class Events:
     """An object store cannot append. So the events gather in a local file, which is copied whole every so often."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self) -> None:
         try:
             from tensorboardX.proto.event_pb2 import Event
             from tensorboardX.record_writer import RecordWriter
         except ImportError as error:
             raise UserError(f"monitor.tensorboard: {error}. pip install tensorboardX") from error
-        self._file = folder / f"events.out.tfevents.{time.time():.6f}"
         self._scratch = tempfile.TemporaryDirectory(prefix="funnelrank-")
         self._local = Path(self._scratch.name, "events")
         self._event, self._writer, self._written_at = Event, RecordWriter(str(self._local)), -float("inf")
 
-    def begin(self, step: int) -> None:
+    def begin(self, folder: Location, step: int) -> None:
         """Has TensorBoard forget what was logged after the checkpoint that the run goes on from."""
+        self._file = folder / f"events.out.tfevents.{time.time():.6f}"
         self._add(file_version="brain.Event:2")
         self._add(step=step + 1, session_log={"status": "START"})
 

@@ -9,7 +9,7 @@ from typing import Any
 from funnelrank.embeddings.packing import Packed
 from funnelrank.errors import Error
 from funnelrank.runs.checkpoints import Progress, Saved
-from funnelrank.runs.folder import Setup
+from funnelrank.runs.folder import RunFolder, Setup
 from funnelrank.trainer.telemetry.batch_counts import BatchCounts
 from funnelrank.trainer.telemetry.events import Events
 from funnelrank.trainer.telemetry.page import Page, Value
@@ -25,7 +25,7 @@ def monitoring(setup: Setup, team: Team) -> Iterator["Telemetry"]:
             port = settings.port + hosts[: team.rank].count(hosts[team.rank])
             team.alone(lambda: stack.enter_context(page.served(settings.host or "127.0.0.1", port)))
         if settings.tensorboard:
-            events = team.alone(lambda: Events(setup.run.root / "tensorboard") if team.is_leader else None)
+            events = team.alone(lambda: Events() if team.is_leader else None)
         if events:
             stack.callback(events.close)
         yield Telemetry(setup, team, page, events)
@@ -35,20 +35,20 @@ class Telemetry:
     """Every worker makes the same calls. What is true of the whole run is on the first one's page alone."""
 
     def __init__(self, setup: Setup, team: Team, page: Page, events: Events | None) -> None:
-        self._run, self._settings, self._tasks = setup.run, setup.job.monitor, list(setup.job.tasks)
+        self._settings, self._tasks = setup.job.monitor, list(setup.job.tasks)
         self._team, self._page, self._events = team, page, events
         self._counts = BatchCounts(setup.encoding, self._tasks)
         page.values["lookups_total"] = self._counts.lookups
         # Set before the tables are made or loaded, so that a start which hangs counts as a stall.
         self._show(last_step_timestamp_seconds=time.time(), end_timestamp_seconds=0, checkpoint_failures_total=0)
 
-    def begin(self, saved: Saved | None, planned_steps: int, totals: Mapping[str, Any]) -> None:
-        """Once the folder is held, and there is work to do."""
+    def begin(self, run: RunFolder, saved: Saved | None, planned_steps: int, totals: Mapping[str, Any]) -> None:
+        """Once the folder is locked, and there is work to do."""
         progress = saved.progress if saved else Progress()
         if self._events:
-            self._events.begin(progress.step)
+            self._events.begin(run.root / "tensorboard", progress.step)
         if self._settings.port:
-            starts, saved_at = self._team.lead(lambda: (self._run.count_start(), saved and saved.written_at()))
+            starts, saved_at = self._team.lead(lambda: (run.count_start(), saved and saved.written_at()))
             self._show(restarts_total=starts - 1, last_checkpoint_timestamp_seconds=saved_at or time.time())
             self._show(planned_steps=planned_steps, steps_total=progress.step, rows_total=progress.rows)
             self._show_totals(totals)
