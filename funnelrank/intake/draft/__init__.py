@@ -38,7 +38,7 @@ def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
     days = list(calendar(manifest).values())
     sampled, features, tasks = _draft_sections(manifest, labels, days)
 
-    def text() -> str:
+    def draft() -> tuple[str, Job]:
         if not features.kept:
             unusable = features.left_out | {name: features.notes[name] for name in features.suspects}
             reasons = listing(f"{name} ({reason})" for name, reason in unusable.items())
@@ -53,16 +53,16 @@ def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
             *("features:", *_feature_lines(features)),
             *("tasks:", *_aligned(tasks)),
         ]
-        return "\n".join(lines) + "\n"
+        text = "\n".join(lines) + "\n"
+        return text, load_job(parse_job(text, "the draft"), ["train.epochs=1"])  # so that no rows are held out
 
-    # The number of epochs only keeps any rows from being held out.
-    outcomes, refusals = _examine(load_job(parse_job(text(), "the draft"), ["train.epochs=1"]), manifest)
+    outcomes, refusals = _examine(draft()[1], manifest)
     for name, evidence in outcomes.items():
         features.suspect(name, evidence)
     messages = [f"Mend this before you train: {each.message}" for each in worst_first(refusals)]
     for message in messages:  # the draft usually goes to a file, unread
         log.warning("%s", message)
-    return "".join(f"# {_one_line(message)}\n" for message in messages) + text()
+    return "".join(f"# {_one_line(message)}\n" for message in messages) + draft()[0]
 
 
 def _examine(job: Job, rows: Manifest) -> tuple[dict[str, str], list[Finding]]:

@@ -1,7 +1,7 @@
 """Finds the features that seem to be outcomes: what is logged only after the ranking was made."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -65,6 +65,8 @@ class _Search:
     job: Job
     encoding: Encoding
     sample: Batch
+    _aucs: dict[tuple[View, str], float] = field(default_factory=dict)
+    """Of each view that `plain_evidence` has tried alone, for each task."""
 
     @cached_property
     def views(self) -> list[View]:
@@ -83,10 +85,11 @@ class _Search:
 
     def plain_evidence(self, view: View) -> str | None:
         """What one view shows by itself."""
-        subject, best = view.what.format("it"), (0.0, "")
+        subject, best = view.what.replace("{}", "it", 1), (0.0, "")
         for task, classes in self._classes.items():
             counts = classes.counts(view.codes)
-            best = max(best, (auc(counts), task))
+            self._aucs[view, task] = auc(counts)
+            best = max(best, (self._aucs[view, task], task))
             if best[0] >= _GIVES_AWAY:
                 return f'{subject} alone predicts "{task}" with an AUC of {best[0]:.3f}'
             if shares := self._at_rest_unless_high(view, counts.sum(axis=0)):
@@ -123,7 +126,7 @@ class _Search:
         """The views with which a small tree is all but perfect, and without which it is far from that."""
         views = [view for view in self.views if view.feature.name not in found]
         for task, classes in self._classes.items() if self._pairs else ():
-            strong = [view for view in views if auc(classes.counts(view.codes)) >= _STRONG and self._owners(view) == []]
+            strong = [view for view in views if self._aucs[view, task] >= _STRONG and self._owners(view) == []]
             others = [view.codes for view in views if all(view.feature is not each.feature for each in strong)]
             for view in strong:
                 if (with_it := classes.tree_auc(view.codes, others, 2)) >= _GIVES_AWAY and (

@@ -18,7 +18,7 @@ _NUMBERS_FOR_EDGES = 2**14
 _BLANK = re.compile(r"|0|-1|f|false|n|n/a|nan|no|no[ _-].*|none|null", re.I)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class View:
     feature: FeatureType
     what: str
