@@ -1,10 +1,11 @@
 events: data/MovieLens100k_data.parquet.brotli
 time: timestamp
 join:
-  - {table: data/MovieLens100k_users.parquet.brotli, by: user_id}
-  - {table: data/MovieLens100k_items.parquet.brotli, by: movie_id}
+  - {table: data/MovieLens100k_users.parquet.brotli, by: user_id, columns: [age, gender]}
+  - table: data/MovieLens100k_items.parquet.brotli
+    by: movie_id
+    columns: [Action, "Children's", Comedy, Drama, Horror, Romance, Sci-Fi]
 histories:
-  # A rating is known as soon as it is given.
-  liked: {of: movie_id, by: user_id, when: rating>=4, delay: 0s, length: 50}
+  movie_ratings: {of: rating, by: movie_id, length: 100}
 split: {valid: 0.1, test: 0.1}
 out: data/movielens
