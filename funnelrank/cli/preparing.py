@@ -2,7 +2,8 @@
 
 import shlex
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -23,14 +24,30 @@ def prepare(
     json: Json = False,
 ) -> None:
     """Join raw tables into a log, with its labels and histories, and split it by time."""
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch files are removed
-    try:
+    with _stopping_on_a_signal():
         result = funnelrank.prepare(recipe, overrides or ())
-    except KeyboardInterrupt:
-        raise funnelrank.Stopped("Stopped by a signal. Run the command again.") from None
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
     (as_json if json else _as_log)(result)
+
+
+@contextmanager
+def _stopping_on_a_signal() -> Iterator[None]:
+    """By an exception, so that the scratch files are removed. Inside a query, DuckDB raises its own in its place."""
+    stops: list[Exception] = []
+
+    def stop(*_: object) -> None:
+        stops.append(funnelrank.Stopped("Stopped by a signal. Run the command again."))
+        raise stops[0]
+
+    earlier = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    except Exception:
+        if stops:
+            raise stops[0] from None
+        raise
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def _as_log(result: Mapping[str, Any]) -> None:

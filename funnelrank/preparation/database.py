@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from funnelrank.errors import Error, UserError, nearest
 
-_BYTES_FOR_A_THREAD = 250 * 10**6
+_BYTES_FOR_A_THREAD, _BYTES_BESIDE_DUCKDB = 250 * 10**6, 500 * 10**6
 _NUMBERS = ("INT", "FLOAT", "DOUBLE", "DECIMAL")
 BadFile = (duckdb.InvalidInputException, duckdb.BinderException, duckdb.ConversionException, duckdb.IOException)
 
@@ -106,7 +106,7 @@ class Database:
 
 @contextmanager
 def scratch_database(memory: int | None) -> Iterator[Database]:
-    """`memory` is for the whole process. DuckDB gets half, since it overshoots, and Arrow writes beside it."""
+    """`memory` is for the whole process. DuckDB gets half of what Python and Arrow leave, since it overshoots."""
     settings: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
@@ -122,9 +122,9 @@ def scratch_database(memory: int | None) -> Iterator[Database]:
         usual, threads = database.first(
             "SELECT parse_formatted_bytes(current_setting('memory_limit')), current_setting('threads')"
         )
-        limit = int(memory or usual / 0.8) // 2
+        limit = max(int(memory or usual / 0.8) - _BYTES_BESIDE_DUCKDB, 2 * _BYTES_FOR_A_THREAD) // 2
         connection.execute("SET memory_limit = ?", [f"{limit}B"])
-        connection.execute("SET threads = ?", [max(min(threads, limit // _BYTES_FOR_A_THREAD), 1)])
+        connection.execute("SET threads = ?", [min(threads, limit // _BYTES_FOR_A_THREAD)])
         connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         try:
             yield database

@@ -12,7 +12,7 @@ from funnelrank.job.sources import PathText, Source
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPELT_OUT = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hr": "h", "hour": "h", "day": "d", "week": "w"}
 _BYTES = {"mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30, "tb": 10**12, "tib": 2**40}
-_LEAST_MEMORY = 500 * 10**6
+_LEAST_MEMORY = 10**9
 
 
 def _amount(value: object) -> tuple[float, str]:
@@ -32,7 +32,7 @@ def _duration(value: object) -> timedelta:
 def _size(value: object) -> int:
     number, unit = _amount(value)
     if (size := int(number * _BYTES.get(unit.lower(), 0))) < _LEAST_MEMORY:
-        raise ValueError(f"must be 500MB or more, with its unit, as in 2GB; not {value!r}.")
+        raise ValueError(f"must be 1GB or more, with its unit, as in 2GB; not {value!r}.")
     return size
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from datetime import timedelta
 from pathlib import Path
 
 import pyarrow.csv
@@ -12,7 +13,10 @@ from typer.testing import CliRunner
 
 import funnelrank
 from funnelrank.cli.commands import app
+from funnelrank.job import syntax
+from funnelrank.job.load import load
 from funnelrank.preparation.database import scratch_database
+from funnelrank.preparation.recipe import Recipe
 from funnelrank.storage import locate
 from funnelrank.workflows.held_out import scan_data
 from tests.logs import funnel, small_job
@@ -126,3 +130,8 @@ def test_it_prints_the_share_with_no_match_and_what_was_credited():
     )
     assert "users.csv: 33.33% of the events have no match." in printed and "click: 1 of 2 are credited" in printed
     assert printed.endswith("funnelrank init logs/train --label click click_amount > job.yaml\n")
+
+
+def test_the_manuals_recipe_loads():
+    (recipe,) = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/prepare.md").read_text(), re.DOTALL)
+    assert load(Recipe, syntax.parse(recipe), []).outcomes["order"].within == timedelta(days=7)
