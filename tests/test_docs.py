@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -11,13 +12,14 @@ from typer.testing import CliRunner
 from funnelrank.cli.commands import app
 from funnelrank.job import syntax
 from funnelrank.job.load import load_job
+from tests.server.client import serving
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = sorted({*MANUAL, *ROOT.glob("*.md"), *ROOT.glob("examples/**/*.md"), *ROOT.glob("k8s/**/*.md")})
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # YAML that is not a job says so by the file name in its first line.
-NOT_A_JOB = re.compile(r"# (runtime-env|kustomization)\.yaml\n")
+NOT_A_JOB = re.compile(r"# (runtime-env|kustomization|recipe)\.yaml\n")
 # What the pages' fragments name and do not define. A fragment's own entries win.
 FEATURES = {
     "item_id": "id",
@@ -54,7 +56,7 @@ def command(line):
 
 def wording(line):
     """A line without its figures, which differ by machine and move with the defaults, and the verdicts on them."""
-    return re.sub(r"[-+]?\d[\d,.:]*(e[-+]\d+)?|\b(better|same|chosen)\b|[\s─]", "", line)
+    return re.sub(r"\b[0-9a-f]{16}\b|[-+]?\d[\d,.:]*(e[-+]\d+)?|\b(better|same|chosen)\b|[\s─]", "", line)
 
 
 def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsys, caplog):
@@ -64,7 +66,12 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsy
     assert setup.startswith("make install\n")
     printed = ""
     for language, block in steps:
-        if language == "sh":
+        if block.startswith("funnelrank serve"):
+            (bundle,) = re.fullmatch(r"funnelrank serve (\S+) &\n", block).groups()
+        elif block.startswith("curl"):
+            with serving(bundle, tmp_path) as server:  # on a free port
+                printed = subprocess.check_output(["sh", "-c", block.replace(":8080", f":{server.port}")], text=True)
+        elif language == "sh":
             caplog.clear()
             printed = "\n".join([*map(command, block.replace("\\\n", "").splitlines()), *caplog.messages])
         elif language == "python":
@@ -80,7 +87,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsy
             assert language == "text"
             lines = {"", "…", *map(wording, printed.splitlines())}
             assert [line for line in block.splitlines() if wording(line) not in lines] == [], printed
-    assert "'score'" in printed
+    assert '"score"' in printed
     assert Path("report.html").is_file()
 
 
