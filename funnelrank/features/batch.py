@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.features.keymaps import MISSING
-from funnelrank.parquet.columns import owners
+from funnelrank.parquet.columns import BadColumn, owners
 
 _CELLS_IN_CACHE = 2**16
+_MOST_REPEATED_BYTES = 2**26
 
 
 class Columns:
@@ -27,9 +28,14 @@ class Columns:
     def __getitem__(self, name: str) -> pa.Array:
         if name in self._arrays:
             return self._arrays[name]
-        if name in self._shared:
-            return self._shared[name].take(np.zeros(self._size, np.intp))
-        return pa.nulls(self._size)
+        if name not in self._shared:
+            return pa.nulls(self._size)
+        if self._shared[name].nbytes * self._size > _MOST_REPEATED_BYTES:
+            raise BadColumn(
+                f'column "{name}" of the context is too long to repeat for each candidate. Cut it, or put all the '
+                "columns of its feature in the context."
+            )
+        return self._shared[name].take(np.zeros(self._size, np.intp))
 
 
 @dataclass(frozen=True)

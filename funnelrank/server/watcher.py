@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,8 @@ class Watcher:
                     serving = f"Still serving bundle {state.bundle}." if state.bundle else "Waiting for a bundle."
                     log.warning("%s %s", said := str(error), serving)
                 if state.refused != _reason(error):
-                    self._stage.announce(state.model_copy(update={"refused": _reason(error)}))
+                    with suppress(Error):  # TMPDIR is full, and the watch must go on
+                        self._stage.announce(state.model_copy(update={"refused": _reason(error)}))
             else:
                 said = said if self._refused else None
             stop.wait(seconds)

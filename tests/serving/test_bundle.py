@@ -27,7 +27,7 @@ def test_it_holds_the_runs_tables_and_of_the_dense_model_only_what_is_served(bun
     assert sorted(each.suffix for each in bundle.glob("[!.]*")) == [".json", ".json", ".onnx", ".safetensors"]
     stored = stored_tensors(trained["run"]["dir"])
     tables = load_file(file(bundle, "tables"))
-    assert tables.keys() == {name for name in stored if name.startswith("table/")}
+    assert tables.keys() == {name for name in stored if name.startswith(("table/", "counts/"))}
     assert all(np.array_equal(table, stored[name]) for name, table in tables.items())
 
     exported = [onnx.numpy_helper.to_array(each) for each in onnx.load(file(bundle, "model")).graph.initializer]

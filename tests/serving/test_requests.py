@@ -90,6 +90,7 @@ def test_a_request_of_the_wrong_shape_is_refused(scorer, rows):
         ([first, 7], None, r"candidates\[1\]: is not an object"),
         ([first], {"user": 1}, r'candidates\[0\]: column "user" is in the context too'),
         (rows, {"USER": 1}, 'candidates: column "user" is in the context too'),
+        (rows.drop_columns("seen"), {"seen": ["i" * 2**26]}, '"seen" of the context is too long to repeat'),
         (rows, [1], "context: is a list"),
         (first, None, 'candidates: "colour" is not a list'),
         ({"user": [1, 2], "price": [1]}, None, 'candidates: "price" has 1 values, and "user" has 2'),
