@@ -20,8 +20,7 @@ _SEARCH = {
     "tasks": {"click": {"label": "click"}},
 }
 _SETTINGS = ("model={sharing: bottom, expert_layers: [64, 32], tower_layers: [16]}", "train.epochs=2")
-# A weight of next to nothing shows what comes of keeping a request's rows in one batch.
-_WEIGHTS = {"pointwise": 0, "whole requests alone": 1e-9, "`listwise: 1`": 1}
+_WEIGHTS = {"pointwise": 0, "`listwise: 1`": 1}
 
 
 def trials(seed: int, toy: bool) -> Iterator[Trial]:

@@ -37,7 +37,7 @@ def mixed(
                     pickle.dump(_compact(window.slice(slots.start, len(slots))), file)
             for number, size in enumerate(sizes):
                 if size > start:
-                    runs = []
+                    runs: list[Batch] = []
                     for offset in offsets[number]:
                         file.seek(offset)
                         runs += filter(None, [pickle.load(file)])
