@@ -1,6 +1,7 @@
 """Training from Parquet, beside the bare loop, its matrix products alone, and torch-rechub.
 
-Each run has a process of its own. Ours is measured by its summary.json. `--against` adds another checkout.
+The rivals have no counts, so ours has them only where it says so. Each run has a process of its own.
+Ours is measured by its summary.json. `--against` adds another checkout.
 """
 
 import json
@@ -30,7 +31,7 @@ _RECHUB_STEPS = 4
 def ours(job: JobDict, *overrides: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as run:
         began = time.time()
-        summary = funnelrank.train(job, [f"run.dir={run}", *overrides])
+        summary = funnelrank.train(job, [f"run.dir={run}", "model.counts=false", *overrides])
         lines = Path(run, "metrics.jsonl").read_text().splitlines()
         paused = sum(json.loads(lines[-1])["pause_seconds"].values())
         last_step_at = min(file.stat().st_mtime for file in Path(run, "checkpoints").rglob("*"))
@@ -91,6 +92,7 @@ def everyone(job: JobDict) -> dict[str, tuple[Any, ...]]:
     return {
         "bare loop": (by_hand, job, "bare_loop"),
         "funnelrank": (ours, job),
+        "funnelrank, with counts": (ours, job, "model.counts=true"),
         "products alone": (by_hand, job, "products_alone"),
         "torch-rechub": (rechub, job),
     }

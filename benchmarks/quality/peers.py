@@ -1,10 +1,11 @@
-"""The winning jobs, beside XGBoost and torch-rechub on the same features. All stop early on `valid`."""
+"""The default settings, beside XGBoost and torch-rechub on the same features. All stop early on `valid`."""
 
 import copy
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from benchmarks.workloads import JobDict, example
 from funnelrank.job.sources import Source
 
 _MOST_EPOCHS, _BATCH = 10, 1024
+# The peers know no funnel, so every task is unconditional.
+_KUAIRAND_TASKS = {"click": {"label": "is_click"}, "long_view": {"label": "long_view"}, "like": {"label": "is_like"}}
 
 
 def trials(seed: int, toy: bool) -> Iterator[Trial]:
@@ -31,16 +34,23 @@ def _trial(
     dataset: str, name: str, contender: Callable[[JobDict, Path], dict[str, float]], toy: bool, folder: Path, seed: int
 ) -> Result:
     logs, began = runs.real_logs(dataset, folder, toy), time.perf_counter()
-    aucs = contender(runs.on(example(f"{dataset}/best"), logs, folder, seed), logs["test"])
+    job = example(f"{dataset}/job") | ({"tasks": _KUAIRAND_TASKS} if dataset == "kuairand" else {})
+    aucs = contender(runs.on(job, logs, folder, seed), logs["test"])
     return {name: aucs | {"seconds on one core": time.perf_counter() - began}}
 
 
 def _ours(job: JobDict, test: Path) -> dict[str, float]:
-    return {task: each["auc"] for task, each in funnelrank.evaluate(runs.train(job), test)["tasks"].items()}
+    return _figures(funnelrank.evaluate(runs.train(job), test))
 
 
 def _xgboost(job: JobDict, test: Path) -> dict[str, float]:
-    return {task: each["auc"] for task, each in funnelrank.baseline(job, data=test)["tasks"].items()}
+    return _figures(funnelrank.baseline(job, data=test))
+
+
+def _figures(result: dict[str, Any]) -> dict[str, float]:
+    names = {"auc": "{}", "gauc": "{} GAUC", "calibration": "{} calibration"}
+    tasks = result["tasks"].items()
+    return {name.format(task): each[key] for key, name in names.items() for task, each in tasks if each.get(key)}
 
 
 def _rechub(job: JobDict, test: Path) -> dict[str, float]:

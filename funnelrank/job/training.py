@@ -93,14 +93,15 @@ class Train(Section):
     batch_size: Annotated[int, Field(ge=1, le=2**24)] = Field(default_factory=lambda: _SMALL_BATCH)
     """The rows in a step, on all the workers together. Default: 1,024 up to ten million rows of `data.train`, and
     twice as many for each doubling of them, up to 65,536."""
-    epochs: Count = 3
-    """The most passes over the data. Rare ids overfit from the second, so give `data.valid`."""
+    epochs: Count = 6
+    """The most passes over the data. Validation picks the best, and stops the run early. A resumed run that leaves this
+    out keeps its own."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
     """The dense model's optimizer."""
     balance: Annotated[Balance, short_for("kind")] = Field(default_factory=Balance)
     """How the tasks' losses are weighed against each other."""
     validation: Validate = Field(default_factory=Validate, alias="validate")
-    """When the run is measured on `data.valid`, which this needs, and when it stops early."""
+    """When the run is measured on its held-out rows, and when it stops early."""
     average_steps: Count = 200
     """The dense weights that are validated and served are a moving average over about this many steps, and over at
     most a fifth of the run so far. With 1 they are the last step's."""

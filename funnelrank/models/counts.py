@@ -7,13 +7,13 @@ from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.inputs import Labelling
 
-_PRIOR_ROWS = 10
+_PRIOR_ROWS = 4  # stored models were trained to read this
 
 
 class CountReader(nn.Module):
     """For each counted feature: how far each task's smoothed rate is from its base rate, and the log of the count.
 
-    A rate is `(sum + 10 * base) / (count + 10)`, and is compared as a logit, or for an amount as a logarithm.
+    A rate is `(sum + 4 * base) / (count + 4)`, and is compared as a logit, or for an amount as a logarithm.
     """
 
     bases: Tensor  # [tasks], as are the next two

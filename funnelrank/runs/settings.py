@@ -46,6 +46,8 @@ def _holding_out(job: Job, share: float | None) -> Job:
 def _resumed(job: Job, stored: Job) -> Job:
     names = ("model", "embeddings", "train")
     sections = {name: inherited([name], getattr(stored, name), getattr(job, name)) for name in names}
+    if "epochs" not in job.train.model_fields_set:  # it may change, but only when asked to
+        sections["train"] = sections["train"].model_copy(update={"epochs": stored.train.epochs})
     resumed = job.model_copy(update=sections)
     if kept := [f"{key}={value}" for key, _, value in changed_keys([], job.resolved(), resumed.resolved())]:
         log.info("The run keeps its own settings, which the job leaves out: %s.", ", ".join(kept))

@@ -68,15 +68,16 @@ def test_a_share_is_held_out_alike_on_one_worker_and_on_two(job, tmp_path):
 
 def test_a_job_that_does_not_say_when_to_stop_holds_out_a_share_and_keeps_it(job, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "funnelrank"):
-        assert funnelrank.train(job, ["train.validate.patience=9"])["rows"] == 3 * 1900
+        assert funnelrank.train(job, ["train.validate.patience=9"])["rows"] == 6 * 1900
     assert "Holding out 5% of data.train" in caplog.text
-    assert funnelrank.train(job, ["train.epochs=4", "train.validate=null"])["rows"] <= 4 * 1900
+    assert funnelrank.train(job, ["train.epochs=7", "train.validate.patience=9"])["rows"] == 7 * 1900
     assert {each["rows"] for each in validated(tmp_path / "run")} == {100}
 
 
 def test_a_job_that_states_its_epochs_trains_on_every_row_and_goes_on_doing_so(job):
     assert funnelrank.train(job, ["train.epochs=1"])["rows"] == 2000
-    assert funnelrank.train(job)["rows"] == 6000
+    assert funnelrank.train(job)["rows"] == 2000
+    assert funnelrank.train(job, ["train.epochs=2"])["rows"] == 4000
 
 
 @pytest.mark.parametrize("valid", ["train", "copy.parquet"])

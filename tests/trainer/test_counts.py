@@ -175,9 +175,9 @@ def test_the_model_reads_the_smoothed_rates_and_damps_a_rare_id(job):
         return np.log(rate / (1 - rate))
 
     buy, click = (
-        logit((s + 10 * means[t]) / (n + 10)) - logit(means[t]) for t, n, s in [("buy", 20, 4), ("click", 50, 20)]
+        logit((s + 4 * means[t]) / (n + 4)) - logit(means[t]) for t, n, s in [("buy", 20, 4), ("click", 50, 20)]
     )
-    spend = np.log((90 + 10 * means["spend"]) / 14 / means["spend"])
+    spend = np.log((90 + 4 * means["spend"]) / 8 / means["spend"])
     assert columns[0].tolist() == pytest.approx([buy, click, spend, np.log1p(50) / 4], rel=1e-5)
     assert pooled[0].tolist() == pytest.approx([1] * 8 + [50 / 150] * 8)
 
