@@ -55,6 +55,9 @@ def find_header(file: Location, expected: Collection[str] = ()) -> Header:
     if not candidates:
         raise UserError(f"{file}: has no header and no rows. Check the export.")
     header = max(candidates, key=lambda candidate: candidate[0])[1]
+    names = {name.lower() for name in header.names}
+    if not wanted & names and any(re.fullmatch(r"-?[0-9.]+", name) for name in names):
+        raise UserError(f"{file}, line {header.line}: holds numbers, and is no header. Add a line of column names.")
     for name, count in Counter(name.lower() for name in header.names if name).items():
         if count > 1:
             raise UserError(f'{file}, line {header.line}: the header has "{name}" twice. Give each column one name.')
@@ -83,8 +86,8 @@ def how_to_convert(file: Location) -> str:
     times = (name for pattern in _TIME_NAMES for name in names if re.search(pattern, name, re.I))
     time = next((f"time: {inline(name)}" for name in times), "# time: COLUMN")
     return (
-        f"{file}: is {kind}, and only Parquet is read. Save this as recipe.yaml, and run "
-        f"`funnelrank prepare recipe.yaml`:\n\n"
+        f"{file}: is {kind}, and only Parquet is read. If it is not data, move it away. Otherwise save this as "
+        "recipe.yaml, and run `funnelrank prepare recipe.yaml`:\n\n"
         f"events: {inline(str(file))}\n"
         f"{time}  # when each row happened; without it, rows are held out at random\n"
         "split: {valid: 0.1, test: 0.1}\n"

@@ -41,6 +41,11 @@ FAULTS = {
     "an open quote": (changed('TX"', "TX"), {}, r"line 3: has a quote that is not closed"),
     "a name twice": (changed("city", "Price"), {}, r'line 1: the header has "price" twice'),
     "not UTF-8": ({"impressions": IMPRESSIONS.encode("cp1252")}, {}, r"is not UTF-8"),
+    "no header": (
+        {"impressions": "39,Private\n50,State\n"},
+        {"time": None},
+        r"line 1: holds numbers, and is no header",
+    ),
     "only a header": ({"impressions": "shown_at,x\n"}, {}, r"has no rows"),
     "no file": ({}, {"events": "shown.csv"}, r"events: no files at"),
     "a label with no time of its own": (

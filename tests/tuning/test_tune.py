@@ -53,6 +53,7 @@ def test_a_poor_trial_is_pruned_after_one_epoch(tuned):
     assert {(each["state"], steps[each["run"]]) for each in result["trials"]} == {("complete", 24), ("pruned", 12)}
 
 
+@pytest.mark.slow
 def test_a_search_that_is_killed_ends_as_an_unbroken_one(tuned, tmp_path):
     _, job, unbroken = tuned
     arguments = ["tune", job_file(job, tmp_path), *RATES, "--trials", 6, "--seeds", 2, "--out", out := tmp_path / "out"]
