@@ -36,6 +36,7 @@ CANDIDATES = (1, 100, 1000)
 OF_THE_VIDEO = ["video_id", "author_id", "music_id", "tags", "video_type", "upload_type", "music_type", "duration_ms"]
 _TURN = 20
 _CONNECTIONS = 4
+_LOAD_SECONDS = 5  # hey gives no 99th percentile of fewer than 100 requests
 _EXPORT = """
 import sys, funnelrank
 job, train, test, folder = sys.argv[1:]
@@ -115,7 +116,7 @@ def race(
     return figures
 
 
-def under_load(bundle: Path, rows: pa.Table, seconds: int, scratch: Path) -> dict[str, Any]:
+def under_load(bundle: Path, rows: pa.Table, scratch: Path) -> dict[str, Any]:
     """One worker, which `hey` keeps busy with JSON requests over a few connections."""
     if not (hey := shutil.which("hey", path=ROOT / ".tools/bin") or shutil.which("hey")):
         raise SystemExit("The load generator `hey` is needed. `make tools` installs it.")
@@ -127,7 +128,7 @@ def under_load(bundle: Path, rows: pa.Table, seconds: int, scratch: Path) -> dic
             for size in CANDIDATES[:2]:
                 _, videos, user = request(rows, 0, size)
                 (scratch / "body").write_text(json.dumps({"context": user, "candidates": videos.to_pylist()}))
-                options = f"-z {seconds}s -c {_CONNECTIONS} -m POST -T application/json -D".split()
+                options = f"-z {_LOAD_SECONDS}s -c {_CONNECTIONS} -m POST -T application/json -D".split()
                 said = subprocess.check_output([hey, *options, scratch / "body", f"{url}/score"], text=True)
                 assert re.findall(r"\[(\d+)\]\s+\d+ responses", said) == ["200"] and "Error" not in said, said
                 latencies = dict(re.findall(r"(50|99)%+ in ([\d.]+) secs", said))
@@ -144,7 +145,7 @@ def measure(bundle: Path, code: Path, its_bundle: Path, toy: bool, scratch: Path
     rows = ds.dataset(DATA / "test").to_table(list(Scorer.load(bundle).schema["inputs"])).combine_chunks()
     with timer_of(ROOT, bundle) as today, timer_of(code, its_bundle) as earlier, timer_of(ROOT, its_bundle) as mixed:
         figures = race(bundle, today, earlier, mixed, rows, 20 if toy else 500)
-    return figures | {"server": under_load(bundle, rows, 1 if toy else 5, scratch)}
+    return figures | {"server": under_load(bundle, rows, scratch)}
 
 
 def main(arguments: list[str] | None = None) -> None:
