@@ -33,7 +33,7 @@ _DAMAGES = ("a fifth of the rows", "item ids shuffled")
 
 def main(arguments: list[str] | None = None) -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--seeds", type=int, default=10, help="of the sound model; each damaged one has two")
+    parser.add_argument("--seeds", type=int, default=10, help="of the sound model; each damaged one has one")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every job")
     options = parser.parse_args(arguments)
     figures = {}
@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
         folder = options.out / ("toy-gate" if options.toy else "gate") / dataset
         folder.mkdir(parents=True, exist_ok=True)
         logs, seeds = _logs(dataset, folder, options.toy), range(2 if options.toy else options.seeds)
-        trials = [*product(["sound"], seeds), *product(_DAMAGES, seeds[:2])]
+        trials = [*product(["sound"], seeds), *product(_DAMAGES, [0])]
         models = [(kind, _trained(dataset, kind, seed, logs, folder, options.overrides)) for kind, seed in trials]
         figures[dataset] = _study(models, logs)
     record("gate", figures, options.out)
