@@ -25,7 +25,7 @@ def scan_job(job: Job) -> tuple[Job, Manifest, Manifest | None]:
 def footer_findings(job: Job, train: Manifest, valid: Manifest | None) -> list[Finding]:
     findings = [*missing_partitions("data.train", job.data.train, train, valid), *_labels_out_of_range(job, train)]
     if valid and isinstance(job.data.valid, list):
-        findings += [*_shared_files(train, valid), *missing_partitions("data.valid", job.data.valid, valid, train)]
+        findings += [*shared_files(train, valid), *missing_partitions("data.valid", job.data.valid, valid, train)]
         findings += _labels_out_of_range(job, valid)
     return findings
 
@@ -73,7 +73,7 @@ def _labels_out_of_range(job: Job, data: Manifest) -> list[Finding]:
     return findings
 
 
-def _shared_files(train: Manifest, valid: Manifest) -> Iterator[Finding]:
+def shared_files(train: Manifest, valid: Manifest) -> Iterator[Finding]:
     if shared := valid.files_also_in(train):
         yield Finding(
             "error",

@@ -15,6 +15,8 @@ from funnelrank.evaluation.seen import item_column
 from funnelrank.features.encoding import NO_FEATURES, Encoder, require_columns
 from funnelrank.features.fit import fit_encoding
 from funnelrank.features.forest import import_xgboost
+from funnelrank.intake.findings import enforce
+from funnelrank.intake.footers import shared_files
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest, scan, scan_valid
@@ -45,6 +47,7 @@ def baseline(
     if data is None and not loaded.data.valid:
         raise UserError("The baseline has no rows to be measured on. Give --data DATA, or set data.valid in the job.")
     train, valid = scan_valid(loaded.data, scan(loaded.data.train, "data.train"))
+    enforce(list(shared_files(train, valid)) if valid else [])
     key, measured = ("data.valid", valid) if data is None else ("--data", scan_data(data))
     assert measured
     if measured.files_also_in(train):

@@ -193,6 +193,12 @@ def test_measuring_on_the_training_rows_warns(tmp_path, caplog):
     assert "--data shares files with data.train" in caplog.text
 
 
+def test_validating_on_the_training_files_is_refused(tmp_path):
+    write(funnel(200), tmp_path / "train/0.parquet")
+    with pytest.raises(funnelrank.UserError, match=r"data\.valid shares 1 file"):
+        funnelrank.baseline(small_job(tmp_path, data={"valid": str(tmp_path / "train")}))
+
+
 @pytest.mark.parametrize("kind", ["xgboost", "popularity"])
 def test_a_held_out_share_is_measured_on_and_not_learnt_from(tmp_path, caplog, kind):
     write(changed(funnel(2000), item=np.arange(2000)), tmp_path / "train/0.parquet")
