@@ -22,7 +22,7 @@ def fit_features(job: Job, manifest: Manifest, earlier: Earlier | None = None) -
     wanted = {column.name: f"features.{column.source}" for column in columns}
     require_columns(manifest, wanted, [column.name for column in columns if column.feature.optional])
     manifest = earlier.typed(manifest) if earlier else manifest
-    kinds = key_kinds(columns, manifest)
+    kinds = key_kinds(columns, manifest, earlier.key_kinds if earlier else {})
     sample = sample_of(columns, kinds, manifest)
     groups = [pa.Table.from_batches(chunks) for chunks in sample.groups()]
     tables: dict[str, Table] = {}
@@ -56,7 +56,8 @@ def _with_features(columns: list[FeatureColumn], evidence: Evidence, earlier: Ea
     """The features and tables that `evidence` has, and these."""
     job, tables, features = evidence.job, dict(evidence.tables), list(evidence.features)
     for column in columns:
-        fitted = column.type.fit(column, evidence)
+        kept = earlier.if_empty(column, evidence.manifest) if earlier else None
+        fitted = kept or column.type.fit(column, evidence)
         features.append(fitted := earlier.feature(job, fitted) if earlier else fitted)
         if isinstance(fitted, LookedUp) and not fitted.is_keyed:
             dim = column.feature.dim or job.model.embedding_dim

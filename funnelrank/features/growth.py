@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.key_counts import MOST_ROWS, KeyCounts
 from funnelrank.features.keyed_tables import MOST_UNKNOWN, KeyedTable, rows_with_room
 from funnelrank.features.keymaps import UNKNOWN, Direct, Hashed, Table, Vocabulary
-from funnelrank.features.types.base import FeatureType, require_same
+from funnelrank.features.types.base import FeatureColumn, FeatureType, require_same
 from funnelrank.job.schema import Job
+from funnelrank.parquet.columns import KeyKind
 from funnelrank.parquet.manifest import Manifest
 
 
@@ -19,6 +22,10 @@ class Earlier:
 
     job: Job
     encoding: Encoding
+
+    @property
+    def key_kinds(self) -> dict[str, KeyKind]:
+        return {name: table.keys for name, table in self.encoding.tables.items() if not isinstance(table, Direct)}
 
     def typed(self, manifest: Manifest) -> Manifest:
         """With each partition in the type that its table has learnt."""
@@ -40,6 +47,16 @@ class Earlier:
             old, new = self.encoding.tables[name], tables[name]
             for key in ("kind", "keys", "dim", *(["rows"] if isinstance(old, Direct) else [])):
                 require_same(f'table "{name}"', key, getattr(old, key, None), getattr(new, key, None))
+
+    def if_empty(self, column: FeatureColumn, manifest: Manifest) -> FeatureType | None:
+        """The earlier feature, if its column now has no value to be fitted to and the job says the same of it."""
+        old = next((each for each in self.encoding.features if each.name == column.name), None)
+        if not old or old.is_derived or not all(map(pa.types.is_null, manifest.types(column.name).values())):
+            return None
+        is_same = (
+            old.source == column.source and self.job.features[old.source].model_dump() == column.feature.model_dump()
+        )
+        return old if is_same else None
 
     def feature(self, job: Job, fitted: FeatureType) -> FeatureType:
         """The feature with its earlier bins, scale or trees, and its earlier served value unless the job states one."""

@@ -45,10 +45,10 @@ def feature_columns(job: Job, manifest: Manifest) -> list[FeatureColumn]:
     return [column for column in columns if not column.type.is_derived]
 
 
-def key_kinds(columns: list[FeatureColumn], manifest: Manifest) -> dict[str, KeyKind]:
+def key_kinds(columns: list[FeatureColumn], manifest: Manifest, known: Mapping[str, KeyKind]) -> dict[str, KeyKind]:
     """Whether each keyed table takes integers or text. All its columns must agree, in every file.
 
-    A text that is cut into keys goes by the table's other columns.
+    A text that is cut into keys goes by the table's other columns. Where no column tells, `known` may.
     """
     first: dict[str, tuple[KeyKind, str, str]] = {}
     keyed = [column for column in columns if column.type.is_keyed]
@@ -63,6 +63,7 @@ def key_kinds(columns: list[FeatureColumn], manifest: Manifest) -> dict[str, Key
                     f'and both feed table "{column.table}". Write them in one type.'
                 )
     kinds: dict[str, KeyKind] = {column.table: "text" if column in cut else "integers" for column in keyed}
+    kinds |= {table: kind for table, kind in known.items() if table in kinds}
     return kinds | {table: kind for table, (kind, _, _) in first.items()}
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from funnelrank.features.encoding import NO_FEATURES, Encoder, Encoding, measuring_encoder
-from funnelrank.features.fit import fit_features, fit_with_sample
+from funnelrank.features.fit import fit_features
 from funnelrank.features.label_means import label_statistics, require_labels
 from funnelrank.intake import features, footers, funnel, tables
 from funnelrank.intake.findings import Finding, noting, worst_first
@@ -12,6 +12,7 @@ from funnelrank.intake.leaks import find_leaks
 from funnelrank.intake.speed import stream_speed
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
+from funnelrank.runs.start import plan_start
 from funnelrank.stream.schedule import choose_order
 
 
@@ -56,7 +57,7 @@ def _check_labels(job: Job, train: Manifest, valid: Manifest | None, report: _Re
 
 
 def _check_features(job: Job, train: Manifest, valid: Manifest | None, labelled: bool, findings: list[Finding]) -> None:
-    encoding = _fit_as_train_does(job, train, findings) if labelled else fit_features(job, train)
+    encoding = _fit_as_train_does(job, train, valid, findings) if labelled else fit_features(job, train)
     findings += tables.large_tables(encoding)
     encoder = Encoder(tables.without_collisions(encoding), job.graph if labelled else None)
     sample = encoder.sample(train)
@@ -67,8 +68,8 @@ def _check_features(job: Job, train: Manifest, valid: Manifest | None, labelled:
         findings += [*features.shifts(encoding, sample, held_out), *features.shared_rows(sample, held_out, share)]
 
 
-def _fit_as_train_does(job: Job, train: Manifest, findings: list[Finding]) -> Encoding:
-    encoding, sample = fit_with_sample(job, train)
+def _fit_as_train_does(job: Job, train: Manifest, valid: Manifest | None, findings: list[Finding]) -> Encoding:
+    encoding, sample, _ = plan_start(job, train, valid)
     findings += find_leaks(job, encoding, sample)
     with noting(findings, "schema"):
         choose_order(job, train, encoding)

@@ -16,7 +16,7 @@ from funnelrank.storage import locate
 log = logging.getLogger(__name__)
 
 
-def plan_start(job: Job, data: Manifest) -> tuple[Encoding, Batch, WarmStart | None]:
+def plan_start(job: Job, data: Manifest, valid: Manifest | None) -> tuple[Encoding, Batch, WarmStart | None]:
     """A new run's encoding, as `fit_with_sample` gives it. A warm start's is the earlier run's, grown to fit."""
     if not job.run.warm_start:
         return *fit_with_sample(job, data), None
@@ -27,6 +27,13 @@ def plan_start(job: Job, data: Manifest) -> tuple[Encoding, Batch, WarmStart | N
         earlier, checkpoint = Earlier(source.job(), source.encoding()), source.checkpoints.best()
     except UserError as error:
         raise UserError(f"run.warm_start: {error}") from error
+    learnt_from = set(read_lineage(source).files)
+    held_out = valid.files if valid and not valid.side else ()
+    if shared := [str(file.location) for file in held_out if sum(file.groups) and file.fingerprint in learnt_from]:
+        raise UserError(
+            f"data.valid: the model of run.warm_start was trained on {listing(shared, 2)}, or on a copy, so the "
+            "metrics would flatter the new one. Give other files, or hold out a share of the rows: data.valid: 0.1."
+        )
     encoding, sample = fit_with_sample(job, data, earlier)
     before, after = _plugin_inputs(earlier.job, earlier.encoding), _plugin_inputs(job, encoding)
     for key in sorted(before.keys() & after.keys()):
@@ -44,7 +51,7 @@ def plan_start(job: Job, data: Manifest) -> tuple[Encoding, Batch, WarmStart | N
                 log.info("Warm start: %s %s: %s.", kind, change, ", ".join(sorted(names)))
     trained_on = [file.fingerprint for file in data.files if sum(file.groups)]
     kept = 0.5 ** (1 / job.run.counts_half_life)
-    if earlier.encoding.counts.features and not set(read_lineage(source).files).isdisjoint(trained_on):
+    if earlier.encoding.counts.features and not learnt_from.isdisjoint(trained_on):
         log.info("Warm start: the counts start anew, since they hold the labels of some of these training files.")
         kept = 0.0
     return encoding, sample, WarmStart(checkpoint, earlier.encoding, kept)

@@ -24,8 +24,8 @@ def plan(
             raise UserError(f"{flag}: is {value}. Give a number above zero.")
     if gpus > gpus_per_node and gpus % gpus_per_node:
         raise UserError(f"--gpus: {gpus} do not fill nodes of {gpus_per_node}. Change it, or --gpus-per-node.")
-    loaded, data, _ = scan_job(loaded)
-    encoding, *_ = plan_start(loaded, data)
+    loaded, data, valid = scan_job(loaded)
+    encoding, *_ = plan_start(loaded, data, valid)
     require_stack()
     from funnelrank.trainer.capacity import capacity
 

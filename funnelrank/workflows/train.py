@@ -47,7 +47,7 @@ def checked_work(job: Job) -> Work[dict[str, Any]]:
         encoding, order = run.encoding(), run.order()
         Encoder(encoding, job.graph, job.data.weight).check(data)
     else:
-        encoding, sample, warm_start = plan_start(job, data)
+        encoding, sample, warm_start = plan_start(job, data, valid)
         enforce(find_leaks(job, encoding, sample))
         order = choose_order(job, data, encoding)
     if valid:

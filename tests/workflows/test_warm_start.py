@@ -8,6 +8,7 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
+from funnelrank.features.encoding import Encoder
 from funnelrank.runs.folder import RunFolder
 from funnelrank.storage import locate
 from tests.logs import columns, funnel, small_job, write
@@ -37,7 +38,9 @@ def day(number):
     rows |= {"seen": seen, "also_seen": seen, "age": np.arange(640) % 70}
     if number:
         rows["colour"] = [["pink", "grey", colour][at % 3] for at, colour in enumerate(rows["colour"])]
-        rows["price"], rows["spend"] = np.array(rows["price"]) * 3, np.array(rows["spend"]) * 5
+        known = funnel(640, 0)["price"].to_numpy()  # a price beyond these would widen the range
+        rows["price"] = (np.array(rows["price"]) * 3).clip(known.min(), known.max())
+        rows["spend"] = np.array(rows["spend"]) * 5
     return pa.table(rows)
 
 
@@ -88,9 +91,50 @@ def test_a_number_can_become_optional(days, tmp_path):
     assert funnelrank.train(today(days, tmp_path), keys)["rows"] == 1280
 
 
+def encoding_after(folder, features, *tables):
+    """Trains on each table in turn, each run starting from the last."""
+    for at, table in enumerate(tables):
+        run = {"dir": str(folder / f"run{at}"), "warm_start": str(folder / f"run{at - 1}") if at else None}
+        data = {"train": str(write(table, folder / f"{at}.parquet"))}
+        funnelrank.train(small_job(folder, run=run, data=data, features=features))
+    return RunFolder(locate(run["dir"])).encoding()
+
+
+def test_a_number_that_was_constant_on_the_first_day_is_read_later(tmp_path):
+    tables = [funnel(128, at).to_pydict() | {"weekday": [at] * 128, "which": [np.eye(3)[at]] * 128} for at in range(3)]
+    encoder = Encoder(encoding_after(tmp_path, {"weekday": "number", "which": "vector"}, *tables))
+    values = encoder(pa.table({"weekday": [0, 1, 2, 1e9], "which": [*np.eye(3), np.full(3, np.inf)]})).values
+    np.testing.assert_allclose(values[:, 0], np.arcsinh([0, 1, 2, 2]), rtol=1e-6)
+    np.testing.assert_allclose(values[:, 1:], [*np.eye(3), np.ones(3)])
+
+
+def test_a_column_with_no_values_on_one_day_keeps_its_feature(tmp_path):
+    features = {"colour": "category", "name": "id", "tags": "category", "taste": "vector"}
+    full = funnel(128).to_pydict() | {
+        "name": ["a", "b"] * 64,
+        "tags": [["x", "y"], ["z"]] * 64,
+        "taste": [[0.5, 1.0]] * 128,
+    }
+    empty = funnel(128, 1).to_pydict() | dict.fromkeys(features, pa.nulls(128, pa.float64()))
+    after, before = encoding_after(tmp_path, features, full, empty), RunFolder(locate(tmp_path / "run0")).encoding()
+    assert (after.features, after.tables) == (before.features, before.tables)
+
+
+def test_files_that_the_earlier_run_trained_on_cannot_validate(days, tmp_path):
+    job, keys = today(days, tmp_path), [f"data.valid={days / 'train'}"]
+    with pytest.raises(
+        UserError, match=r"data\.valid: the model of run\.warm_start was trained on \S+0\.parquet"
+    ) as error:
+        funnelrank.train(job, keys)
+    assert funnelrank.check(job, keys)["findings"][0]["message"] == str(error.value)
+
+
 def test_plan_sizes_the_tables_as_the_warm_start_will(days, tmp_path):
     features = FEATURES | {"age": {"type": "category"}}
-    write(day(0).set_column(day(0).column_names.index("age"), "age", [np.arange(640) % 40]), tmp_path / "old" / "0.parquet")
+    write(
+        day(0).set_column(day(0).column_names.index("age"), "age", [np.arange(640) % 40]),
+        tmp_path / "old" / "0.parquet",
+    )
     funnelrank.train(yesterday(days, tmp_path, features=features), [f"data.train={tmp_path / 'old'}"])
     job = today(days, tmp_path, tmp_path, features=features)
     warm, cold = (funnelrank.plan(job, keys, gpus=1)["tables"]["age"]["rows"] for keys in ([], ["run.warm_start=null"]))
@@ -111,8 +155,7 @@ def test_a_gates_rows_follow_their_features(days, tmp_path):
     funnelrank.train(yesterday(days, tmp_path, model=model))
     funnelrank.train(today(days, tmp_path, tmp_path, model=model, features=FEATURES | {"age": ADDED["age"]}), FROZEN)
     old, new = (
-        stored_tensors(tmp_path / run)["dense/structure.gates.task=click.score.bias"]
-        for run in ("run", "today")
+        stored_tensors(tmp_path / run)["dense/structure.gates.task=click.score.bias"] for run in ("run", "today")
     )
     assert np.abs(old).min() > 1e-5
     np.testing.assert_allclose(new, [0, *old], atol=1e-12)
@@ -150,7 +193,10 @@ def test_a_full_vocabulary_grows_unless_the_job_caps_it(days, tmp_path):
     with pytest.raises(UserError, match=r'table "age" has max_size 64, .* Raise max_size to 91'):
         funnelrank.train(job, ["features.age.max_size=64"])
     funnelrank.train(job, FROZEN)
-    assert sorted(RunFolder(locate(tmp_path / "today")).encoding().tables["age"].values) == [*range(70), *range(100, 120)]
+    assert sorted(RunFolder(locate(tmp_path / "today")).encoding().tables["age"].values) == [
+        *range(70),
+        *range(100, 120),
+    ]
     assert_same_predictions(predictions(tmp_path / "run", days), predictions(tmp_path / "today", days))
 
 

@@ -55,6 +55,14 @@ class Number(LookedUp):
         fitted: dict[str, Any] = {"edges": edges, "centre": centre, "scale": scale, "range": seen}
         return cls(**column.names, **fitted, table=column.table, served=served, is_time=is_time)
 
+    def grown_from(self, old: Self) -> Self:
+        """The range widens, or a number that was constant or small on the first day would be held so for ever."""
+        grown = super().grown_from(old)
+        if not (old.range and self.range):
+            return grown
+        ends = (*old.range, *self.range)
+        return grown.model_copy(update={"range": (min(ends), max(ends))})
+
     def request_columns(self, tables: Mapping[str, Table]) -> dict[str, Input]:
         return {self.name: number_input(self.centre, self.is_time)}
 

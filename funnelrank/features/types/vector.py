@@ -76,7 +76,12 @@ class Vector(FeatureType):
 
     def grown_from(self, old: Self) -> Self:
         require_same(f'feature "{self.name}"', "length", old.length, self.length)
-        return super().grown_from(old)
+        grown = super().grown_from(old)
+        if not (old.range and self.range):
+            return grown
+        most = _LARGEST_VALUE * np.array(old.scale)
+        ends = np.clip([*old.range, *self.range], -most, most)
+        return grown.model_copy(update={"range": (ends.min(0).tolist(), ends.max(0).tolist())})
 
 
 def _extent(numbers: np.ndarray) -> tuple[float, float, float]:
