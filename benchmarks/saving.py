@@ -89,7 +89,7 @@ def measure(where: str, mebibytes: int, rounds: int) -> dict[str, Any]:
 def main(arguments: list[str] | None = None) -> None:
     options = command_line(__doc__).parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder, seaweedfs(Path(folder, "s3")) as s3, patch.dict(os.environ, s3.env):
-        places = {"disk": (f"{folder}/run", 25), "s3": (f"s3://{s3.bucket}/run", 3)}
+        places = {"disk": (f"{folder}/run", 9), "s3": (f"s3://{s3.bucket}/run", 3)}
         figures = {
             name: in_a_new_process(measure, where, *((1, 1) if options.toy else (1024, rounds)))
             for name, (where, rounds) in places.items()
