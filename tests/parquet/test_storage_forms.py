@@ -244,7 +244,9 @@ def test_a_range_of_days_includes_a_last_day_that_pandas_wrote_as_a_time(tmp_pat
     assert scan_data({"path": tmp_path, "where": {"DT": ["2026-05-01", "2026-05-02"]}}).rows == 2
 
 
-@pytest.mark.parametrize(("name", "message"), [("a.csv", "is CSV.*funnelrank prepare"), ("_delta_log/0.json", "Delta table")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.csv", "is CSV.*funnelrank prepare"), ("_delta_log/0.json", "Delta table")]
+)
 def test_other_formats_are_refused_with_the_way_to_convert_them(tmp_path, name, message):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("a,b\n1,2\n")

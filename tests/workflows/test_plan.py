@@ -41,7 +41,7 @@ def test_two_terabytes_on_64_gpus_are_planned_within_30_seconds_and_a_gigabyte(t
     seconds, peak = map(float, done.stderr.split())
     assert seconds < 30 and peak < 1e9
     plan = json.loads(done.stdout)
-    assert sum(each["weight_bytes"] for each in plan["tables"].values()) == sum(rows) * (64 + 4) * 4 > 2e12  # with the counts
+    assert sum(each["weight_bytes"] for each in plan["tables"].values()) == sum(rows) * (64 + 4) * 4 > 2e12
     assert (plan["tables"]["id0"]["sharding"], plan["tables"]["id0"]["gpus"]) == ("row_wise", list(range(64)))
     on_gpus = [each["gpu_bytes"] - plan["dense_bytes"] for each in plan["gpus"]]
     assert sum(on_gpus) == sum(rows) * 69 * 4 and max(on_gpus) < 64 * GIB
