@@ -100,8 +100,9 @@ def _grown_vocabulary(asked: KeyedTable, old: Vocabulary, new: Vocabulary, count
     # Against a vocabulary of the same size that is fitted anew, since a capped one always leaves a tail out.
     unknown = counts.counts[grown.rows_of(old.name, counts.values) == UNKNOWN].sum() / max(counts.total, 1)
     if rows < old.rows or unknown - counts.share_beyond(len(new.values)) > MOST_UNKNOWN:
+        needed = len(old.values) + int((old.rows_of(old.name, counts.values) == UNKNOWN).sum()) + 1
         raise UserError(
             f'run.warm_start: table "{old.name}" has max_size {rows:,}, which leaves no room for its earlier rows and '
-            f"its new values. Raise max_size to {max(len(values) + 1, old.rows):,} or more, or leave it out."
+            f"its new values. Raise max_size to {max(needed, old.rows):,} or more, or leave it out."
         )
     return grown
