@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from funnelrank.evaluation.intervals import FEWEST_UNITS, Z_95, standard_error, student
+from funnelrank.evaluation.intervals import Z_95, standard_error, student
 from funnelrank.evaluation.measure import SLICE_THRIFT, Labels, Measure, read_labels
 from funnelrank.evaluation.metrics import by_task
 from funnelrank.evaluation.slices import Slices
@@ -59,7 +59,7 @@ class _Column:
             return change
         change["difference"] = difference = after - before
         found = standard_error((self._influences[key] - old._influences[key])[self._rows_in_unit > 0])
-        if not found or 0 < self.measure.lists(key) < FEWEST_UNITS:
+        if not found or self.measure.has_few_lists(key):
             return change
         error, freedom = found
         reach = error * student(freedom, Z_95)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from funnelrank.evaluation.auc import MOST_SCORES, ScoreCounts
 from funnelrank.evaluation.curves import calibration_curve, roc_curve
 from funnelrank.evaluation.groups import MOST_ROWS, GroupSample
+from funnelrank.evaluation.intervals import FEWEST_UNITS
 from funnelrank.evaluation.ranking import PerList
 from funnelrank.features.batch import Batch
 from funnelrank.job.metrics import DEFAULT_CUTOFF, ERRORS, ranking_keys
@@ -89,6 +90,10 @@ class Measure:
     def lists(self, metric: str) -> int:
         """How many groups or requests the metric is a mean of."""
         return len(self._per_list[metric][1].keys) if metric in self._per_list else 0
+
+    def has_few_lists(self, metric: str) -> bool:
+        """Whether it is a mean over lists, too few of which can tell a good order from a bad one."""
+        return metric in self._per_list and self._per_list[metric][1].orderable < FEWEST_UNITS
 
     @cached_property
     def _per_list(self) -> dict[str, tuple[str, PerList]]:

@@ -16,6 +16,8 @@ class PerList(NamedTuple):
     sizes: np.ndarray
     values: np.ndarray
     weights: np.ndarray
+    orderable: int
+    """How many of them hold different labels. In the others, such as those of one row, every order is as good."""
 
     @property
     def mean(self) -> float | None:
@@ -58,7 +60,11 @@ class Lists:
             fractions = {"ndcg": self._ndcg, "recall": self._recall, "hit": self._hit, "mrr": self._reciprocal_rank}
             top, bottom = fractions[name](int(cutoff or len(self._rank)))
         kept = bottom > 0
-        return PerList(self._keys[kept], self._sizes[kept], top[kept] / bottom[kept], weights[kept])
+        return PerList(self._keys[kept], self._sizes[kept], top[kept] / bottom[kept], weights[kept], self._orderable)
+
+    @cached_property
+    def _orderable(self) -> int:
+        return int(np.count_nonzero(self._sum(_changes(self._labels) & (self._rank > 0))))
 
     def _sum(self, by_row: np.ndarray) -> np.ndarray:
         return np.bincount(self._list, by_row)

@@ -57,6 +57,12 @@ def test_the_score_is_judged_first_and_by_its_goals_alone(world):
     assert "the score's gauc for click" in why(rows, for_clicks_too, true, goals=[("click", False)])
 
 
+def test_where_each_user_has_one_row_the_pooled_auc_judges_the_order(world):
+    rows, true, *_ = world
+    rows, upside_down = rows.append_column("visitor", [np.arange(ROWS)]), true | {"score": -true["score"]}
+    assert why(rows, true, upside_down, group="visitor") == ["the score's auc for like"]
+
+
 @pytest.mark.parametrize("factor", [1.5, 1 / 1.5])
 def test_a_rare_task_that_is_off_by_half_is_refused_and_its_cure_is_not(world, factor):
     rows, true, *_ = world
