@@ -20,6 +20,8 @@ _FRACTION = {
     for mark, other in (".,", ",.")
 }
 _LIKE_A_NUMBER = r"[-+(]?\p{Sc}? ?[-+]?\p{Nd}+([.,\x{ff0e}]\p{Nd}+){0,4}\)?( ?[%\p{Sc}]| \pL{1,3})?"
+_VERSION = r"[0-9]+\.[0-9]{1,2}(\.[0-9]+){1,2}"
+_DOTTED_DATE = r"(\d\d?\.\d\d?\.(19|20)\d\d|(19|20)?\d\d\.\d\d\.\d\d)([ T,].*)?"
 
 
 class _Cells:
@@ -74,6 +76,8 @@ def readings(
                     f"whole, {as_text}."
                 )
             fractions[cells] = marks
+        elif cells.are_mostly(_VERSION) and cells.other_than(_DOTTED_DATE):
+            continue  # 5.2.1 is neither a day in 2001 nor a spoilt number
         elif dates := dates_if_clear(db, table, column):
             found[column] = dates
         elif column not in ids:

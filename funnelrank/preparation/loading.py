@@ -28,6 +28,7 @@ _READERS = {
     "JSON": "read_json($files, union_by_name = true, hive_types_autocast = false, sample_size = -1, "
     "maximum_sample_files = -1, dateformat = 'never%Y', timestampformat = 'never%Y')",
 }
+_JSON_AS_TOLD = "read_json($files, format = 'auto', hive_types_autocast = false, columns = $types)"
 _AS_TEXT = {"JSON": "{} ->> '$'", "UUID": "{}::VARCHAR", "HUGEINT": "{}::VARCHAR"}
 _CSV_FAULTS = {
     r"Expected Number of Columns: (\d+) Found: (\d+)": "has {1} fields, and the header has {0}. Remove the line if it "
@@ -80,9 +81,12 @@ def _load_typed(db: Database, found: Sequence[Location], origin: str, kind: str)
     paths = [glob.escape(_on_disk(db, file)) for file in found]
     try:
         described = db.rows(f"DESCRIBE FROM {_READERS[kind]}", files=paths)
-        columns = tuple(Column(name, db.fresh("c"), its_type) for name, its_type, *_ in described)
+        reader, types = _READERS[kind], {name: its_type for name, its_type, *_ in described}
+        if kind == "JSON":  # text that is read as a UUID loses its capitals, and no longer matches other tables
+            reader, types = _JSON_AS_TOLD, {name: re.sub("^UUID", "VARCHAR", each) for name, each in types.items()}
+        columns = tuple(Column(name, db.fresh("c"), its_type) for name, its_type in types.items())
         names = ", ".join(each.sql for each in columns)
-        return Table(origin, db.store(f"FROM {_READERS[kind]} AS source({names})", files=paths), columns)
+        return Table(origin, db.store(f"FROM {reader} AS source({names})", files=paths, types=types), columns)
     except BadFile as error:
         cause = str(error).splitlines()[0].partition("Error: ")[2].replace(f"{db.folder}/s3/", "s3://").rstrip(". ")
         raise UserError(f"{origin}: cannot be read as {kind}: {cause}. Write the file again.") from error

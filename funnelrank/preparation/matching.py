@@ -17,7 +17,7 @@ def condition(table: Table, text: str, key: str) -> tuple[str, object]:
     if not column.is_number and column.type != "BOOLEAN":
         if operator not in ("=", "==", "!="):
             raise UserError(f'{key}: column "{name}" holds no numbers. Name a value, as in {name}=VALUE.')
-        return f"{column.sql}::VARCHAR {operator} $compared", value
+        return f"{column.sql}::VARCHAR {operator} $compared", re.sub(r"""^(['"])(.*)\1$""", r"\2", value)
     try:
         number = {"true": 1, "false": 0}[value.lower()] if value.lower() in ("true", "false") else float(value)
     except ValueError:

@@ -6,7 +6,7 @@ from typing import Any
 
 from funnelrank.errors import UserError
 from funnelrank.preparation.database import Database, Table
-from funnelrank.preparation.matching import keys, require_overlap
+from funnelrank.preparation.matching import equal, keys, require_overlap
 from funnelrank.preparation.recipe import Outcome
 
 _TOO_MANY_TO_MISS_BY_CHANCE = 20
@@ -33,6 +33,10 @@ def add_outcome(
     for label in labels.values():
         if log.find(label):
             raise UserError(f'{key}: the events already have a column "{label}". Give the outcome another name.')
+    rows, last = db.first(f"SELECT count(*), max({time}) FROM {other.sql}")
+    if last is None:
+        raise UserError(f'{other.origin}: column "{outcome.time}", which {key}.time names, is empty. Check the export.')
+    _refuse_coarse_times(db, log, other, pairs, time)
     # Of the events that share a key and a time, the last in the file is the last.
     credits = db.store(
         f"WITH shown AS (SELECT {', '.join(f'{left} AS k{at}' for at, (left, _) in enumerate(pairs))}, time, "
@@ -45,7 +49,6 @@ def add_outcome(
     (credited,) = db.first(f"SELECT coalesce(sum(outcomes), 0) FROM {credits}")
     if not credited:
         require_overlap(db, log, other, pairs, key)
-    rows, last = db.first(f"SELECT count(*), max({time}) FROM {other.sql}")
     end = until or max(last, db.first(f"SELECT max(time) FROM {log.sql}")[0])
     # An outcome that has come in an open window is null too. If only the zeros were, the last days would be all ones.
     values = ["(first IS NOT NULL)::TINYINT", "CASE WHEN first IS NULL THEN 0 ELSE total END"]
@@ -65,6 +68,21 @@ def add_outcome(
         _refuse_if_cut_short(db, log, other, next(iter(labels)), last)
     facts = {"rows": rows, "credited": credited, "until": end.isoformat(" ")}
     return log, Labelled(list(labels.values()), happened_at, facts)
+
+
+def _refuse_coarse_times(db: Database, log: Table, other: Table, pairs: list[tuple[str, str]], time: str) -> None:
+    """Cut to its day or its minute, an outcome would come before its own event, and enter that event's history."""
+    for unit, lost in (("day", "time of day"), ("minute", "seconds")):
+        if db.first(f"SELECT 1 FROM {other.sql} WHERE {time} <> date_trunc('{unit}', {time})"):
+            continue
+        if found := db.first(
+            f"SELECT time, {time} FROM {log.sql} JOIN {other.sql} ON {equal(pairs)} "
+            f"AND {time} = date_trunc('{unit}', time) WHERE {time} < time"
+        ):
+            raise UserError(
+                f"{other.origin}: its times have no {lost}, so the outcome at {found[1]} may have come before or after "
+                f"its event at {found[0]}. Export the whole times, or cut the events' times to the {unit} too."
+            )
 
 
 def _refuse_if_cut_short(db: Database, log: Table, other: Table, label: str, last: datetime) -> None:

@@ -48,10 +48,12 @@ def _counted(column: Column, unit: str) -> Reading:
 
 def _as_dates(column: Column) -> Iterator[Reading]:
     text, year_first = column.sql, _spelt(column, _YEAR_FIRST)
-    # A cast to TIMESTAMP is the fast one, but it drops an offset.
+    # A cast to TIMESTAMP is the fast one, but it drops an offset. The other would guess at a zone's short name, and
+    # take BST for Bangladesh.
     iso = (
         f"CASE WHEN regexp_full_match({text}, '.{{10}}([ T][0-9:.]+Z?)?') THEN TRY_CAST({text} AS TIMESTAMP) "
-        f"ELSE TRY_CAST(replace(replace({text}, ' +', '+'), ' -', '-') AS TIMESTAMPTZ)::TIMESTAMP END"
+        f"WHEN regexp_matches({text}, '(?i)([0-9]z?|utc|gmt|/[a-z_-]+)$') "
+        f"THEN TRY_CAST(replace(replace({text}, ' +', '+'), ' -', '-') AS TIMESTAMPTZ)::TIMESTAMP END"
     )
     either = Reading(f"coalesce({iso}, {year_first.sql})", year_first.values)
     yield _only_if(f"regexp_matches({text}, '^[0-9]{{4}}[^0-9]')", either)

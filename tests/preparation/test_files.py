@@ -67,6 +67,9 @@ SAVED = {
         lambda time: time.replace(tzinfo=UTC).astimezone(timezone(timedelta(hours=-11))).isoformat()
     ),
     "an offset after a space": with_times(lambda time: f"{time + timedelta(hours=2)} +0200"),
+    "a zone's name": with_times(lambda time: f"{time + timedelta(hours=1)} Europe/London"),
+    "UTC": spelt("%Y-%m-%d %H:%M:%S UTC"),
+    "a 12-hour clock": spelt("%Y-%m-%d %I:%M:%S %p"),
     "seconds": since_1970(1),
     "milliseconds": since_1970(10**3),
     "nanoseconds": since_1970(10**9),
@@ -98,6 +101,30 @@ def test_a_columns_type_comes_from_all_of_its_rows():
         (1, "7", "1"),
         (1.5, "007", str(2**64 - 1)),
     ]
+
+
+def test_a_version_is_no_date():
+    save(impressions="shown_at,app,os,born\n2026-05-01,5.2.1,17.0.1,13.05.99\n2026-05-01,5.10.12,17.4.1,1.6.2001\n")
+    assert [(row["app"], row["os"], row["born"]) for row in prepared()] == [
+        ("5.2.1", "17.0.1", datetime(1999, 5, 13)),
+        ("5.10.12", "17.4.1", datetime(2001, 6, 1)),
+    ]
+
+
+@pytest.mark.parametrize("is_an_array", [False, True])
+def test_a_uuid_in_json_stays_as_it_is_written(is_an_array):
+    device = "6D92078A-8246-4BA4-AE5B-76104861E7DC"
+    row = {"shown_at": "2026-05-01", "device": device, "seen": [device], "more": {"it's": 1}, "none": None}
+    Path("shop=7").mkdir()
+    Path("shop=7/a.json").write_text(json.dumps([row] if is_an_array else row))
+    save(users=f"device,age\n{device},31\n")
+    (found,) = prepared(events="shop=7", join={"table": "users.csv", "by": "device"})
+    assert found | {"shown_at": "2026-05-01"} == found | row | {"shop": "7", "age": 31}
+
+
+def test_a_conditions_value_may_be_in_quotes():
+    save()
+    assert [row["item_id"] for row in prepared(events={"path": "impressions.csv", "when": "city != 'Köln'"})] == [2]
 
 
 def test_other_formats_and_many_files():

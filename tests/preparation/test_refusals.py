@@ -61,6 +61,22 @@ FAULTS = {
         {"outcomes": {"click": CLICK}},
         r"clicks\.csv: ends at .* about 120 of the 120 later events",
     ),
+    "outcomes with a date alone": (
+        {"clicks": "user_id,item_id,clicked_at\n007,1,2026-05-01\n"},
+        {"outcomes": {"click": CLICK}},
+        r"clicks\.csv: its times have no time of day.* its event at 2026-05-01 10:00:00",
+    ),
+    "outcomes whose seconds a spreadsheet dropped": (
+        {"clicks": "user_id,item_id,clicked_at\n007,3,5/13/2026 12:00\n"},
+        {"outcomes": {"click": CLICK}},
+        r"clicks\.csv: its times have no seconds.* its event at 2026-05-13 12:00:05",
+    ),
+    "outcomes whose times are empty": (
+        {"clicks": "user_id,item_id,clicked_at\n007,1,\n"},
+        {"outcomes": {"click": CLICK}},
+        r'clicks\.csv: column "clicked_at".* is empty',
+    ),
+    "a zone's short name": (changed("10:00:00", "10:00:00 BST"), {}, r'"2026-05-01 10:00:00 BST" in row 1'),
     "a history of labels": (
         {},
         {
