@@ -106,7 +106,8 @@ def _check(values: dict[str, Any], job: Job, key: str, among: BaseDistribution, 
     if key in _OF_EACH_TRIAL:
         raise UserError(f"{key}: each trial has its own, so it cannot be searched. Give it one value.")
     changes_the_loss = key.startswith("tasks.") and job.train.validation.metric == "loss"
-    if changes_the_loss or _YARDSTICK.fullmatch(key):
+    changes_the_rows = key.startswith("data.train") and job.data.held_out_share
+    if changes_the_loss or changes_the_rows or _YARDSTICK.fullmatch(key):
         cure = "Judge by a task's own metric, as in train.validate.metric=click.auc." if changes_the_loss else ""
         raise UserError(f"{key}: changes what trials are judged by, so they could not be compared. {cure}".strip())
     for value in _ends(among):

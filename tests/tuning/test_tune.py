@@ -92,6 +92,7 @@ def test_a_job_that_no_trial_beats_stays_and_each_choice_is_tried_once(tmp_path)
         (["model.embedding_dim=8,10"], r"model\.embedding_dim=10: .*multiple of 4"),
         (["embeddings.lr=0.1..0.01"], r"lower first"),
         (["tasks.buy.weight=1,2"], r"could not be compared.*train\.validate\.metric"),
+        (["data.valid=0.1", "data.train=week,month"], r"data\.train: changes what trials are judged by"),
         (["run.seed=1,2"], r"cannot be searched"),
         (["embeddings.lr=0.1,0.2"], r"holds another search, which differs in: choices"),
         ([*RATES, "train.batch_size=32"], r"holds another search, which differs in: train"),
@@ -106,6 +107,17 @@ def test_the_usual_space_leaves_out_what_is_fixed(tmp_path):
     result = funnelrank.tune(badly_set(tmp_path), ["model.embedding_dim=8", "train.epochs=1"], trials=1, seeds=1)
     searched = {each.partition("=")[0] for each in result["trials"][1]["settings"]}
     assert searched == {"train.optimizer.lr", "embeddings.lr", "model.dropout"} and result["winner"] == 1
+
+
+def test_a_search_on_s3_is_listed_and_goes_on(tmp_path, s3):
+    job, out = badly_set(tmp_path), f"s3://{s3.bucket}/search"
+    result = funnelrank.tune(job, ["train.optimizer.lr=0.01..0.02"], trials=1, seeds=1, out=out)
+    assert result["winner"] == 1 and f"{out}/trial-001" in locate(result["job"]).read_text()
+    assert funnelrank.tune(job, ["train.optimizer.lr=0.01..0.02"], trials=1, seeds=1, out=out) == result
+    printed = CliRunner().invoke(app, ["runs", out], catch_exceptions=False).stdout
+    assert [line.split()[:2] for line in printed.splitlines()[2:]] == [
+        [f"trial-00{number}{repeat}", "finished"] for number in (0, 1) for repeat in ("", "-repeat-1")
+    ]
 
 
 def test_runs_gives_each_runs_state_its_metrics_and_what_differs(tuned, tmp_path):
