@@ -19,7 +19,7 @@ _MOST_COMPARED_EDGES = 128
 
 class Number(LookedUp):
     job_types = ("number",)
-    learnt = ("edges", "centre", "scale", "is_time", "range")
+    learnt = ("edges", "centre", "scale", "is_time", "is_float32", "range")
     fixed = ("bins",)
 
     kind: Literal["number"] = "number"
@@ -27,6 +27,8 @@ class Number(LookedUp):
     centre: float
     scale: float
     is_time: bool = False
+    is_float32: bool = False
+    """The log's 19.99 is then not quite a request's. Counts go by the exact value, so the request's is rounded too."""
     range: tuple[float, float] | None = None
     """What fitting saw. A value is held within it, since the model has learnt nothing of what lies beyond."""
 
@@ -53,6 +55,8 @@ class Number(LookedUp):
         edges, is_time = fit_edges(numbers, feature.bins or 0), evidence.manifest.holds_times(column.name)
         seen = (float(numbers.min()), float(numbers.max())) if len(numbers) else None
         fitted: dict[str, Any] = {"edges": edges, "centre": centre, "scale": scale, "range": seen}
+        with np.errstate(over="ignore"):
+            fitted["is_float32"] = bool((numbers % 1).any() and (numbers.astype(np.float32) == numbers).all())
         return cls(**column.names, **fitted, table=column.table, served=served, is_time=is_time)
 
     def grown_from(self, old: Self) -> Self:
@@ -89,6 +93,7 @@ class _Numbers:
         self._name, self._is_time = features[0].name, features[0].is_time
         fitted = [(each.centre, each.scale, *(each.range or (-np.inf, np.inf))) for each in features]
         self._centre, self._scale, self._low, self._high = np.array(fitted).T[..., None]
+        self._narrow = np.flatnonzero([each.is_float32 for each in features])
         self._edges = np.full((len(features), max(len(each.edges) for each in features)), np.nan)  # none reaches NaN
         for edges, each in zip(self._edges, features, strict=True):
             edges[: len(each.edges)] = each.edges
@@ -97,6 +102,8 @@ class _Numbers:
         numbers = in_one_unit(self._name, columns, self._is_time).reshape(len(self._edges), -1)
         numbers = np.minimum(np.maximum(numbers, self._low), self._high)
         with np.errstate(over="ignore"):
+            if len(self._narrow):
+                numbers[self._narrow] = numbers[self._narrow].astype(np.float32)
             values = _asinh((numbers - self._centre) / self._scale).astype(np.float32)
         bins, values = _bins(numbers, self._edges), values.clip(-_LARGEST_VALUE, _LARGEST_VALUE)
         if np.count_nonzero(missing := np.isnan(numbers)):
