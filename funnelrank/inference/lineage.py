@@ -6,7 +6,6 @@ from funnelrank.evaluation.seen import item_column
 from funnelrank.features.encoding import NO_FEATURES, Encoder
 from funnelrank.runs.folder import RunFolder, Setup
 from funnelrank.runs.lineage import Lineage, SeenKeys, read_lineage, write_lineage
-from funnelrank.storage import locate
 from funnelrank.stream.pool import streaming
 from funnelrank.stream.rows import scoring_rows
 from funnelrank.workers.team import Team
@@ -22,8 +21,10 @@ def record_lineage(setup: Setup, team: Team) -> None:
 
     def write() -> None:
         lineage = Lineage(rows=setup.train.rows, files=[each.fingerprint for each in setup.train.files], seen=seen)
-        earlier = setup.job.run.warm_start
-        write_lineage(setup.run, lineage.after(read_lineage(RunFolder(locate(earlier)))) if earlier else lineage)
+        if setup.warm_start:
+            earlier = RunFolder(setup.warm_start.checkpoint.folder.parent.parent)
+            lineage = lineage.after(read_lineage(earlier))
+        write_lineage(setup.run, lineage)
 
     team.lead(write)
 

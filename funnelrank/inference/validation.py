@@ -18,14 +18,13 @@ from funnelrank.runs.checkpoints import Progress
 from funnelrank.runs.folder import RunFolder
 from funnelrank.runs.lineage import read_lineage
 from funnelrank.seeds import derive_seed
-from funnelrank.storage import locate
 
 log = logging.getLogger(__name__)
 
 
 class Validator:
-    def __init__(self, network: Network, manifest: Manifest) -> None:
-        self._network, self._manifest = network, manifest
+    def __init__(self, network: Network, manifest: Manifest, run: RunFolder) -> None:
+        self._network, self._manifest, self._run = network, manifest, run
         self._encoder = measuring_encoder(network.job, network.encoding, manifest)
         self._settings = network.job.train.validation
         self._warned = not network.team.is_leader
@@ -36,8 +35,7 @@ class Validator:
 
     @cached_property
     def _seen(self) -> Seen:
-        run = RunFolder(locate(self._network.job.run.dir))
-        return self._network.team.lead(lambda: Seen.of(read_lineage(run), self._manifest))
+        return self._network.team.lead(lambda: Seen.of(read_lineage(self._run), self._manifest))
 
     def validate(self, progress: Progress) -> dict[str, Any]:
         """Measures the network, and notes in `progress` whether it is the best yet."""

@@ -51,7 +51,8 @@ class _Loop:
         self._stepper = Stepper(network, self._last_step)
         dense = self._stepper.dense
         self._feed = Feeder(setup, network, dense.repeats.find if dense.repeats else None)
-        self._tally, self._validator = dense.tally, Validator(network, setup.valid) if setup.valid else None
+        self._tally = dense.tally
+        self._validator = Validator(network, setup.valid, setup.run) if setup.valid else None
         if recorder.saved:
             recorder.restore(self._stepper.state)
         elif setup.warm_start:

@@ -1,0 +1,48 @@
+"""What a job takes from the run folder, and from the process that starts it."""
+
+import sys
+
+import pytest
+
+import funnelrank
+from funnelrank import UserError
+from funnelrank.job.load import load_job
+from funnelrank.runs import plugins
+from funnelrank.runs.folder import RunFolder
+from funnelrank.runs.lineage import read_lineage
+from funnelrank.storage import locate
+from funnelrank.workflows.train import checked_work
+from tests.logs import funnel, small_job, write
+from tests.teams import lone_team
+
+
+def test_a_worker_in_another_directory_finds_the_run_and_its_warm_start(tmp_path, monkeypatch):
+    """As on Ray, whose workers have neither the driver's directory nor its S3 endpoint."""
+    write(funnel(200), tmp_path / "train" / "a.parquet")
+    today = write(funnel(200, seed=1), tmp_path / "today.parquet")
+    funnelrank.train(job := small_job(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    work = checked_work(load_job(job, ["run.dir=next", "run.warm_start=run", f"data.train={today}", "data.valid=0.2"]))
+    monkeypatch.chdir(tmp_path / "train")
+    with lone_team() as team:
+        assert work(team)["best_step"]
+    assert len(read_lineage(RunFolder(locate(tmp_path / "next"))).files) == 2
+
+
+def test_a_job_takes_a_plugin_from_its_run_only_once_it_is_allowed(tmp_path, monkeypatch):
+    (tmp_path / "unnamed.py").write_text("from tests.models.plugins import Squashed as Net")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(plugins, "_named_by_the_caller", set())
+    write(funnel(200), tmp_path / "train" / "a.parquet")
+    naming, silent = (small_job(tmp_path) | {"model": model} for model in ({"tower": "unnamed:Net"}, {}))
+    summary = funnelrank.train(naming)
+    plugins._named_by_the_caller.clear()  # as in another process
+    del sys.modules["unnamed"]
+
+    for command in (funnelrank.train, lambda job: funnelrank.plan(job, gpus=1)):
+        with pytest.raises(UserError, match="set FUNNELRANK_PLUGINS=unnamed:Net"):
+            command(silent)
+    assert "unnamed" not in sys.modules
+    funnelrank.plan(naming, gpus=1)
+    assert funnelrank.train(silent) == summary
+    del sys.modules["unnamed"]
