@@ -80,7 +80,6 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsy
         elif language == "yaml":
             file = Path(block.splitlines()[0].removeprefix("# "))
             drafted, edited = syntax.parse(file.read_text()), syntax.parse(block)
-            drafted["features"] = {key: each for key, each in drafted["features"].items() if "true_" not in key}
             assert drafted == {key: edited[key] for key in edited.keys() - {"train"}}
             file.write_text(block)
         else:

@@ -1,6 +1,6 @@
 """A share of a dataset's rows, held out for validation.
 
-The rows are numbered through all the files. The held-out ones lie in a few runs, one in each equal stretch of the data.
+The rows are numbered through all the files. The held-out ones lie in short runs, one in each equal stretch of the data.
 So they come from all parts of it, few requests are cut in two, and validation decodes only some row groups of a large
 log. The runs depend on the number of rows and the share alone.
 """
@@ -10,7 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-_RUNS = 64
+_FEWEST_RUNS, _MOST_RUNS, _ROWS_IN_A_RUN = 64, 4096, 128
+# Each run costs decoding the row group that it lies in.
+_LARGE_LOG, _MOST_RUNS_IN_A_LARGE_LOG = 2**26, 256
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Side:
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each of this side's runs starts; and the side's rows before each run, and after the last."""
         held = max(int(self.total * self.share), 1)
-        runs = min(_RUNS, held)
+        most = _MOST_RUNS_IN_A_LARGE_LOG if self.total > _LARGE_LOG else _MOST_RUNS
+        runs = min(max(held // _ROWS_IN_A_RUN, _FEWEST_RUNS), most, held)
         edges = np.arange(runs + 1) * self.total // runs
         lengths = np.diff(np.arange(runs + 1) * held // runs)
         # At one place in every stretch, the runs would meet the same part of each equal file.

@@ -45,6 +45,11 @@ def test_the_held_out_rows_come_from_all_parts_of_sorted_files(tmp_path, files):
     assert np.histogram(rows_of(scan_data(tmp_path).split(0.1)[1]), 4, (0, 1))[0] == pytest.approx(1600, rel=0.4)
 
 
+def test_a_rare_label_keeps_its_rate_among_the_held_out_rows_of_a_log_that_is_sorted_by_it(tmp_path):
+    write({"row": np.arange(3_000_000) >= 2_985_000}, tmp_path / "a.parquet")
+    assert np.mean(rows_of(scan_data(tmp_path).split(0.05)[1])) == pytest.approx(0.005, rel=0.2)
+
+
 @pytest.fixture
 def job(tmp_path):
     write(funnel(2000), tmp_path / "train" / "a.parquet", row_group_size=300)
