@@ -21,7 +21,7 @@ _INTRODUCTION = f"""\
 
 Every key of a job file. [The job file](job-file.md) has the syntax, the overrides and the limits.
 In a heading, `NAME` is a name of yours and `[]` is an item of a list.
-A [resumed run](cluster.md#resume-and-resize) keeps its own settings for what `model`, `embeddings` and `train` omit.
+A [resumed run](cluster.md#resume-and-resize) keeps its own settings where `train` and `embeddings` leave them out.
 """
 _NULL = {"type": "null"}
 _TYPES = {"string": "text", "object": "mapping", "array": "list"}

@@ -9,7 +9,6 @@ from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest, scan_valid
 from funnelrank.runs.differences import changed_keys, in_stored_order, inherited
 from funnelrank.runs.folder import RunFolder
-from funnelrank.runs.plugins import allow_plugins, require_allowed_plugins
 from funnelrank.storage import locate
 
 log = logging.getLogger(__name__)
@@ -26,9 +25,7 @@ def settled(job: Job, train: Manifest, watch: Collection[str] = ()) -> tuple[Job
         log.warning("run.dir is taken to hold no run. %s", error)
         stored = None
     if stored:
-        allow_plugins(job)
         job, train = _resumed(job, stored), replace(train, files=in_stored_order(train.files, run.files("train")))
-        require_allowed_plugins(job, run.root)  # any that it has just taken from the run
     elif job.holds_out_by_default and train.rows * _HELD_OUT_SHARE >= 1:
         job = _holding_out(job, share := min(_HELD_OUT_SHARE, float(f"{_MOST_HELD_OUT_ROWS / train.rows:.1g}")))
         log.info(
@@ -47,8 +44,9 @@ def _holding_out(job: Job, share: float | None) -> Job:
 
 
 def _resumed(job: Job, stored: Job) -> Job:
-    names = ("model", "embeddings", "train")
-    sections = {name: inherited([name], getattr(stored, name), getattr(job, name)) for name in names}
+    sections = {name: inherited([name], getattr(stored, name), getattr(job, name)) for name in ("train", "embeddings")}
+    if "counts" not in job.model.model_fields_set:
+        sections["model"] = job.model.model_copy(update={"counts": stored.model.counts})
     if "epochs" not in job.train.model_fields_set:  # it may change, but only when asked to
         sections["train"] = sections["train"].model_copy(update={"epochs": stored.train.epochs})
     resumed = job.model_copy(update=sections)

@@ -29,20 +29,17 @@ def test_a_worker_in_another_directory_finds_the_run_and_its_warm_start(tmp_path
     assert len(read_lineage(RunFolder(locate(tmp_path / "next"))).files) == 2
 
 
-def test_a_job_takes_a_plugin_from_its_run_only_once_it_is_allowed(tmp_path, monkeypatch):
+def test_a_job_takes_no_plugin_from_its_run(tmp_path, monkeypatch):
     (tmp_path / "unnamed.py").write_text("from tests.models.plugins import Squashed as Net")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(plugins, "_named_by_the_caller", set())
     write(funnel(200), tmp_path / "train" / "a.parquet")
     naming, silent = (small_job(tmp_path) | {"model": model} for model in ({"tower": "unnamed:Net"}, {}))
-    summary = funnelrank.train(naming)
+    funnelrank.train(naming)
     plugins._named_by_the_caller.clear()  # as in another process
     del sys.modules["unnamed"]
 
-    for command in (funnelrank.train, lambda job: funnelrank.plan(job, gpus=1)):
-        with pytest.raises(UserError, match="set FUNNELRANK_PLUGINS=unnamed:Net"):
-            command(silent)
+    with pytest.raises(UserError, match=r"model\.tower\.kind: was unnamed:Net"):
+        funnelrank.train(silent)
+    funnelrank.plan(silent, gpus=1)
     assert "unnamed" not in sys.modules
-    funnelrank.plan(naming, gpus=1)
-    assert funnelrank.train(silent) == summary
-    del sys.modules["unnamed"]
