@@ -15,7 +15,7 @@ import yaml
 import funnelrank
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder, Encoding
-from funnelrank.features.fit import fit_encoding
+from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import Source

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from funnelrank.features.fit import fit_encoding
+from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.job.load import load_job
 from funnelrank.parquet.manifest import scan
 from funnelrank.runs.folder import RunFolder, Setup

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from funnelrank.errors import listing
+from funnelrank.features.fitting.survey import feature_columns
 from funnelrank.features.labels import observed
-from funnelrank.features.survey import feature_columns
 from funnelrank.intake.findings import Finding, noting
 from funnelrank.intake.partitions import missing_partitions
 from funnelrank.job.schema import Job

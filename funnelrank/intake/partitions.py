@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from funnelrank.errors import listing
 from funnelrank.intake.findings import Finding
 from funnelrank.job.sources import Source
+from funnelrank.parquet.files.partitions import day_of, days_of, is_integer, missing_days, partition_of
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.parquet.partitions import day_of, days_of, is_integer, missing_days, partition_of
 
 
 def calendar(manifest: Manifest) -> dict[datetime.date, dict[str, str]]:

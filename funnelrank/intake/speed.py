@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from funnelrank.features.encoding import Encoder
-from funnelrank.features.fit import fit_encoding
+from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.stream.pool import default_threads, streaming

@@ -7,7 +7,7 @@ import numpy as np
 
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.key_counts import MOST_ROWS, buckets_for, distinct_in_all
+from funnelrank.features.fitting.key_counts import MOST_ROWS, buckets_for, distinct_in_all
 from funnelrank.features.keymaps import UNKNOWN, Hashed, Vocabulary
 from funnelrank.intake.findings import Finding
 

@@ -16,13 +16,13 @@ import xxhash
 from funnelrank.errors import Error, UserError
 from funnelrank.job.sources import Data, Source
 from funnelrank.parquet.columns import BadColumn, is_time, item_type
+from funnelrank.parquet.files.listing import ListedFile, list_files
+from funnelrank.parquet.files.partitions import Partition, is_integer, is_padded, partition_of
+from funnelrank.parquet.files.text_files import how_to_convert, text_kind
 from funnelrank.parquet.footer import blank_columns, extremes, open_parquet
 from funnelrank.parquet.holdout import Side
-from funnelrank.parquet.listing import ListedFile, list_files
-from funnelrank.parquet.partitions import Partition, is_integer, is_padded, partition_of
 from funnelrank.parquet.retries import retrying
 from funnelrank.parquet.selection import Catalogue
-from funnelrank.parquet.text_files import how_to_convert, text_kind
 from funnelrank.storage import Location
 
 CONCURRENT_READS = 32

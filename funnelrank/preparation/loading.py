@@ -11,9 +11,9 @@ from pathlib import Path
 from pyarrow import fs
 
 from funnelrank.errors import UserError, listing
-from funnelrank.parquet.listing import list_files
-from funnelrank.parquet.partitions import partition_of
-from funnelrank.parquet.text_files import find_header, kind_of, lines_of
+from funnelrank.parquet.files.listing import list_files
+from funnelrank.parquet.files.partitions import partition_of
+from funnelrank.parquet.files.text_files import find_header, kind_of, lines_of
 from funnelrank.preparation import cells
 from funnelrank.preparation.database import BadFile, Column, Database, Table, folded
 from funnelrank.preparation.matching import condition

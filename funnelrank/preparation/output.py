@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from funnelrank.errors import UserError
-from funnelrank.parquet.gaps import SCRATCH, SUCCESS
+from funnelrank.parquet.files.gaps import SCRATCH, SUCCESS
 from funnelrank.parquet.writer import ROWS_IN_A_GROUP
 from funnelrank.preparation.database import Database, Table
 from funnelrank.preparation.histories import Lists

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from funnelrank.errors import listing
 from funnelrank.job.schema import Job
 from funnelrank.job.section import Section
+from funnelrank.parquet.files.partitions import partition_of
 from funnelrank.parquet.manifest import File
-from funnelrank.parquet.partitions import partition_of
 
 S = TypeVar("S", bound=Section)
 # These do not change what a step computes. The data is compared by its files, not by its paths.

@@ -5,8 +5,8 @@ import logging
 from funnelrank.errors import UserError, listing
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.fit import fit_with_sample
-from funnelrank.features.growth import Earlier
+from funnelrank.features.fitting.fit import fit_with_sample
+from funnelrank.features.fitting.growth import Earlier
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder, WarmStart

@@ -13,7 +13,7 @@ from funnelrank.errors import UserError, nearest
 from funnelrank.evaluation.metrics import Metrics, one_class_warnings
 from funnelrank.evaluation.seen import item_column
 from funnelrank.features.encoding import NO_FEATURES, Encoder, require_columns
-from funnelrank.features.fit import fit_encoding
+from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.features.forest import import_xgboost
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import shared_files

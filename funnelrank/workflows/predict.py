@@ -11,7 +11,7 @@ import pyarrow as pa
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoder, require_columns
 from funnelrank.launch import Work, is_follower, launch
-from funnelrank.parquet.listing import would_list
+from funnelrank.parquet.files.listing import would_list
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.serving.bundle import is_bundle

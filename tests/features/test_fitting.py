@@ -11,7 +11,7 @@ import pytest
 import funnelrank
 from funnelrank import UserError
 from funnelrank.features.encoding import Encoder
-from funnelrank.features.fit import fit_encoding
+from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.intake.footers import scan_job
 from funnelrank.job.load import load_job
 from tests.logs import small_job, write

@@ -9,8 +9,8 @@ from typing import Any
 
 from funnelrank.errors import UserError, listing
 from funnelrank.features.encoding import Encoder, require_columns
-from funnelrank.features.fit import fit_features
-from funnelrank.features.label_means import label_statistics
+from funnelrank.features.fitting.fit import fit_features
+from funnelrank.features.fitting.label_means import label_statistics
 from funnelrank.intake.draft.features import DraftFeatures, draft_features
 from funnelrank.intake.draft.profile import Profile, profile_columns
 from funnelrank.intake.draft.tasks import DraftTask, draft_task, parent_of, split_label

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from funnelrank.features.key_counts import buckets_for
+from funnelrank.features.fitting.key_counts import buckets_for
 from funnelrank.features.padding import find_padding
 from funnelrank.intake.draft.profile import Profile
 from funnelrank.intake.draft.text import is_prose, split_text

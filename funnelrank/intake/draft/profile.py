@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from funnelrank.features.key_counts import distinct_in_all
+from funnelrank.features.fitting.key_counts import distinct_in_all
 from funnelrank.parquet.columns import (
     BadColumn,
     as_keys,

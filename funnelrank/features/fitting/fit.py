@@ -3,14 +3,14 @@
 import pyarrow as pa
 
 from funnelrank.features.batch import Batch
-from funnelrank.features.counted import fit_counts
 from funnelrank.features.coverage import shares_of
 from funnelrank.features.encoding import Encoder, Encoding, require_columns
-from funnelrank.features.growth import Earlier
-from funnelrank.features.keyed_tables import KeyedTable
+from funnelrank.features.fitting.counted import fit_counts
+from funnelrank.features.fitting.growth import Earlier
+from funnelrank.features.fitting.keyed_tables import KeyedTable
+from funnelrank.features.fitting.label_means import label_statistics
+from funnelrank.features.fitting.survey import feature_columns, key_kinds, sample_of
 from funnelrank.features.keymaps import Direct, Table
-from funnelrank.features.label_means import label_statistics
-from funnelrank.features.survey import feature_columns, key_kinds, sample_of
 from funnelrank.features.types.base import TYPES, Evidence, FeatureColumn, LookedUp
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest

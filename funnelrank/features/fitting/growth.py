@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.key_counts import MOST_ROWS, KeyCounts
-from funnelrank.features.keyed_tables import MOST_UNKNOWN, KeyedTable, rows_with_room
+from funnelrank.features.fitting.key_counts import MOST_ROWS, KeyCounts
+from funnelrank.features.fitting.keyed_tables import MOST_UNKNOWN, KeyedTable, rows_with_room
 from funnelrank.features.keymaps import UNKNOWN, Direct, Hashed, Table, Vocabulary
 from funnelrank.features.types.base import FeatureColumn, FeatureType, require_same
 from funnelrank.job.schema import Job

@@ -5,8 +5,8 @@ import numpy as np
 from funnelrank.features.batch import Batch
 from funnelrank.features.counts import Counted, Counts
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.growth import Earlier
-from funnelrank.features.key_counts import buckets_for, distinct_in_all
+from funnelrank.features.fitting.growth import Earlier
+from funnelrank.features.fitting.key_counts import buckets_for, distinct_in_all
 from funnelrank.features.keymaps import MISSING, Vocabulary
 from funnelrank.features.types.base import LookedUp
 from funnelrank.job.schema import Job

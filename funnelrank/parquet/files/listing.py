@@ -10,9 +10,9 @@ from pyarrow import fs
 
 from funnelrank.errors import UserError, nearest
 from funnelrank.job.sources import Partitions, Source
-from funnelrank.parquet.gaps import SCRATCH, SUCCESS, refuse_gaps, require_success, unmarked
-from funnelrank.parquet.partitions import absent, is_kept, partition_of
-from funnelrank.parquet.table_formats import refuse_part_of_table, refuse_table
+from funnelrank.parquet.files.gaps import SCRATCH, SUCCESS, refuse_gaps, require_success, unmarked
+from funnelrank.parquet.files.partitions import absent, is_kept, partition_of
+from funnelrank.parquet.files.table_formats import refuse_part_of_table, refuse_table
 from funnelrank.storage import Location, locate
 
 _CHECKSUMS = (".crc", ".md5", ".sha1", ".sha256")

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
-from funnelrank.features.key_counts import KeyCounts, buckets_for, count_keys
+from funnelrank.features.fitting.key_counts import KeyCounts, buckets_for, count_keys
+from funnelrank.features.fitting.survey import sample_of
 from funnelrank.features.keymaps import Hashed, Table, Vocabulary, plain_keys
-from funnelrank.features.survey import sample_of
 from funnelrank.features.types.base import FeatureColumn
 from funnelrank.job.features import table_setting
 from funnelrank.job.schema import Job
