@@ -72,7 +72,7 @@ BAD_INPUT = {
         lambda folder: write(funnel(2).rename_columns({"price": "prize"}), folder / "train" / "b.parquet"),
         r'b\.parquet: no column "price", which features\.price needs\. Did you mean "prize"\?',
     ),
-    "label out of range": (with_column("click", [1, 2]), r'b\.parquet: label "click" holds 2.*at_least: 1'),
+    "label out of range": (with_column("click", [1, 2]), r'b\.parquet: label "click" holds 2.*equals: 2'),
     "text for a number": (with_column("price", ["1", "2"]), r'b\.parquet: column "price" holds string.*Cast it'),
     "no files": (
         lambda folder: (folder / "train" / "a.parquet").unlink(),

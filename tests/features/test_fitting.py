@@ -158,14 +158,14 @@ def test_an_honest_heavy_tail_is_learnt(tmp_path):
 
 
 _PEAK = """
-import resource, sys, funnelrank
+import re, funnelrank
 from funnelrank.job.load import load_job
 from funnelrank.workflows.train import checked_work
 job, folder = {job!r}, {folder!r}
 funnelrank.init(folder, labels=["y"])
 funnelrank.check(job)
 checked_work(load_job(job))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])  # getrusage would count the parent's too
 """
 
 

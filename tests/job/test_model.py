@@ -78,7 +78,7 @@ def test_by_default_a_task_reads_its_parent_and_every_task_has_a_bias_tower():
         ({"experts": [{"features": ["user", "item"]}]}, {}, 'model.experts leave "price" unread'),
         ({"experts": ["transformer"]}, {}, "model.experts.shared.0.features holds no sequence"),
         ({"experts": ["din"]}, {"seen": "sequence"}, "model.experts.shared.0.features holds no sequence with a `query"),
-        ({"experts": ["lstm"]}, {}, "model.experts.0: must be mlp, din, transformer or package.module:Class"),
+        ({"experts": ["lstm"]}, {}, "model.experts.0: must be mlp, cross, din, transformer or package.module:Class"),
         ({"experts": [{"name": "a"}, {"name": "a"}]}, {}, 'model.experts.1.name "a" is taken'),
         ({"experts": [{"options": {"depth": 2}}]}, {}, "model.experts.0.options would be ignored"),
         ({"experts": 0}, {}, "model.experts needs at least one shared expert"),

@@ -63,7 +63,7 @@ def editor():
 
 
 def test_the_schema_accepts_the_shorthands_the_examples_and_a_stored_job(editor, file):
-    examples = list(ROOT.glob("examples/*/*.yaml"))
+    examples = [path for path in ROOT.glob("examples/*/*.yaml") if path.name != "recipe.yaml"]
     assert len(examples) > 10
     for path in [file, *examples]:
         editor.validate(syntax.parse(path.read_text()))

@@ -22,6 +22,7 @@ LAYOUTS = {"three_rows": [3], "one_huge_file": [5003], "uneven_files": [1, 4000,
 COUNTING = {
     "features": {"row": {"type": "category", "sharding": "row_wise"}, "price": {"type": "number", "bins": 2}},
     "embeddings": {"sharding": "row_wise"},
+    "model": {"counts": False},  # which would damp the embedding of a row that is seen once to nothing
 }
 SHARDINGS = {
     "table_wise": {"embeddings": {"sharding": "table_wise"}},
@@ -48,7 +49,7 @@ def with_outlier(folder, tower):
     prices = pa.array(np.where(np.arange(256) == 190, 1e30, rows["price"]))  # the third batch, on the last worker
     write(rows.set_column(3, "price", prices), folder / "train" / "a.parquet")
     job = small_job(folder, data={"order": "as_written"}, checkpoint={"every_steps": 1, "keep": 9})
-    return job | {"model": {"sharing": "embedding", "tower": f"tests.plugins:{tower}"}}
+    return job | {"model": {"sharing": "embedding", "tower": f"tests.plugins:{tower}", "counts": False}}
 
 
 def with_corrupt_group(folder):

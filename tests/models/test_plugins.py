@@ -94,7 +94,8 @@ def test_a_stored_jobs_plugin_is_imported_only_once_it_is_allowed(tmp_path, monk
     (tmp_path / "theirs.py").write_text("from tests.models.plugins import Squashed as Net")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(plugins, "_named_by_the_caller", set())
-    data, run = write(funnel(200), tmp_path / "train/part.parquet"), tmp_path / "run"
+    write(funnel(200), tmp_path / "train/part.parquet")
+    data, run = write(funnel(200, seed=1), tmp_path / "test.parquet"), tmp_path / "run"
     funnelrank.train(small_job(tmp_path, model={"experts": ["theirs:Net"]}))
     plugins._named_by_the_caller.clear()  # as in another process
     del sys.modules["theirs"]

@@ -119,6 +119,7 @@ def test_sampled_batches_and_histories_of_many_lengths_come_in_few_shapes(job, t
     write(rows.sort_by("click"), tmp_path / "train" / "a.parquet")
     job["features"] = {name: job["features"][name] for name in ("user", "met")}
     job["data"] |= {"negative_sampling": {"task": "click", "rate": 0.2}, "shuffle_rows": 4000}
+    job["data"]["shuffle_on_disk"] = False  # so that some batches hold only clicks, and are large
     seen, step = [], Stepper.step
     monkeypatch.setattr(
         Stepper, "step", lambda self, number, batch, *rest: seen.append(batch) or step(self, number, batch, *rest)

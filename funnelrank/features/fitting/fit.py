@@ -8,7 +8,7 @@ from funnelrank.features.encoding import Encoder, Encoding, require_columns
 from funnelrank.features.fitting.counted import fit_counts
 from funnelrank.features.fitting.growth import Earlier
 from funnelrank.features.fitting.keyed_tables import KeyedTable
-from funnelrank.features.fitting.label_means import label_statistics
+from funnelrank.features.fitting.label_means import label_statistics, require_labels
 from funnelrank.features.fitting.survey import feature_columns, key_kinds, sample_of
 from funnelrank.features.keymaps import Direct, Table
 from funnelrank.features.types.base import TYPES, Evidence, FeatureColumn, LookedUp
@@ -39,8 +39,9 @@ def fit_encoding(job: Job, manifest: Manifest, earlier: Earlier | None = None) -
 
 def fit_with_sample(job: Job, manifest: Manifest, earlier: Earlier | None = None) -> tuple[Encoding, Batch]:
     """The encoding; and labelled rows, encoded by all its features that are not derived."""
-    means, negatives = label_statistics(job, manifest)
+    require_labels(job, manifest)
     plain = fit_features(job, manifest, earlier)
+    means, negatives = label_statistics(job, manifest)
     rows = Encoder(plain, job.graph, job.data.weight).sample(manifest)
     derived = [FeatureColumn(name, name, each) for name, each in job.features.items() if TYPES[each.type].is_derived]
     encoding = _with_features(derived, Evidence(job, manifest, {}, plain.tables, plain.features, rows), earlier)
