@@ -89,5 +89,6 @@ def test_the_plain_install_scores_with_a_bundle(wheel, tmp_path, monkeypatch):
     call(command, "predict", "bundle", rows, "--out", "written.parquet", cwd=tmp_path)
     for file in ("scored.parquet", "written.parquet"):
         assert_agree(pq.read_table(tmp_path / file), expected)
-    assert call(command, "compare", "bundle", "bundle", rows, "--gate", cwd=tmp_path)
+    later = write(log(1000, 2), tmp_path / "later.parquet")
+    assert call(command, "compare", "bundle", "bundle", later, "--gate", cwd=tmp_path)
     assert call(command, "report", "run", "--out", "page.html", cwd=tmp_path)

@@ -166,3 +166,12 @@ def test_the_job_chooses_the_activation(activation, formula):
     hidden = formula(case.linear("heads.task=click.tower.layers.0", case.flat))
     expected = case.linear("heads.task=click.tower.output", hidden) + case.weights["heads.task=click.offset"]
     assert_allclose(case.logits()[:, :1], expected)
+
+
+def test_a_cross_expert_multiplies_by_its_input_in_each_layer():
+    case = Case({"experts": ["cross"]})
+    expert = next(name.partition(".cross.")[0] for name in case.weights if ".cross." in name)
+    crossed = case.flat
+    for layer in (f"{expert}.cross.layers.0", f"{expert}.cross.layers.1"):
+        crossed = case.flat * case.linear(f"{layer}.up", case.linear(f"{layer}.down", crossed)) + crossed
+    assert_allclose(case.logits(), case.towers(dict.fromkeys(TASKS, case.mlp(f"{expert}.network", crossed))))

@@ -62,7 +62,7 @@ def test_check_does_without_a_run_that_it_cannot_read(job, tmp_path, caplog):
     ("batch", "narrow", "wide"), [(1024, 2**18, 2**16), (16_384, 2**18, 2**16), (65_536, 2**20, 2**18)]
 )
 def test_the_shuffle_grows_with_a_batch_of_over_16_384(tmp_path, batch, narrow, wide):
-    rows = {"click": [0, 1], "buy": [0, 1], "user": [1, 2], "wide": list(np.eye(2, 255))}
+    rows = {"click": [0, 1, 1], "buy": [0, 0, 1], "user": [1, 2, 3], "wide": list(np.eye(3, 255))}
     write(rows, tmp_path / "train" / "a.parquet")
     for features, expected in (({"user": "id"}, narrow), ({"user": "id", "wide": "vector"}, wide)):
         order = set_up(small_job(tmp_path, features=features, train={"batch_size": batch})).order

@@ -60,11 +60,13 @@ def test_top_gives_the_best_first_with_a_context_in_either_form(server, bundle, 
 
 
 def test_ids_keep_all_64_bits(server, bundle, rows):
-    ids, row = [2**53, 2**53 + 1, 2**63 - 1, 2**63 + 1, 2**64 - 1], rows[0:1].drop_columns("user").to_pylist()[0]
+    """A new id moves a prediction only where it shares a row with a known one, so many neighbours are tried."""
+    ids = [first + at for first in (2**53, 2**63 - 100, 2**64 - 200) for at in range(200)]
+    row = rows[0:1].drop_columns("user").to_pylist()[0]
     _, answer = server.call("/score", {"context": row, "candidates": [{"user": each} for each in ids]})
     expected = funnelrank.Scorer.load(bundle).score(pa.table({"user": pa.array(ids, pa.uint64())}), row)
     found = [each["pred_click"] for each in answer["results"]]
-    assert found == expected["pred_click"].to_pylist() and len(set(found)) == len(ids)
+    assert found == expected["pred_click"].to_pylist() and len(set(found)) > 10
     assert server.call("/score", {"context": row, "candidates": [{"user": 2**64 + 1}]})[0] == 400
 
 

@@ -23,6 +23,8 @@ FEATURES = {
     "tags": "category",
     "price": "number",
     "title": "vector",
+    "review": {"type": "text", "buckets": 500},
+    "genres": {"type": "category", "split": "|", "pad": "-"},
     "seen": SEEN | {"query": "item", "timestamps": "seen_at"},
     "liked": SEEN | {"query": "item", "encoder": "transformer"},
     "skipped": SEEN,
@@ -55,7 +57,10 @@ def log(rows, seed, strange=False):
     }
     table |= {name: [None if random.random() < 0.08 else each for each in values] for name, values in features.items()}
     table["seen_at"] = [None if each is None else [3**at for at in range(len(each))] for each in table["seen"]]
-    return pa.table(table | {"slot": random.integers(1, 4, rows), "hundred": [100] * rows})
+    table |= {"slot": random.integers(1, 4, rows), "hundred": [100] * rows}
+    for name, separator, words in (("review", " ", ["Très", "bien!", "很好", ""]), ("genres", "|", ["a", " b", "-"])):
+        table[name] = [separator.join(random.choice(words, size - 1)) if size else None for size in lengths[0]]
+    return pa.table(table)
 
 
 def job(folder, model=(), **sections):

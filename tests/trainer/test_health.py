@@ -24,7 +24,7 @@ def spoilt(folder, column, steps, value, **sections):
         rows[column][step * BATCH], rows["click"][step * BATCH] = value, 1
     write(rows, folder / "train" / "a.parquet")
     job = small_job(folder, data={"order": "as_written"}, train={"batch_size": BATCH}, **sections)
-    return job | {"model": {"sharing": "embedding", "tower": "tests.plugins:NanOnOutlier"}}
+    return job | {"model": {"sharing": "embedding", "tower": "tests.plugins:NanOnOutlier", "counts": False}}
 
 
 def test_one_step_in_a_hundred_may_be_dropped_and_is_reported(tmp_path, caplog):

@@ -84,6 +84,13 @@ def test_added_features_leave_yesterdays_predictions_as_they_were(days, tmp_path
     assert_same_predictions(predictions(tmp_path / "run", days), predictions(tmp_path / "today", days))
 
 
+def test_added_features_leave_a_cross_experts_predictions_as_they_were(days, tmp_path):
+    model = {"experts": ["cross", "mlp"]}
+    funnelrank.train(yesterday(days, tmp_path, model=model))
+    funnelrank.train(today(days, tmp_path, tmp_path, model=model, features=FEATURES | ADDED), FROZEN)
+    assert_same_predictions(predictions(tmp_path / "run", days), predictions(tmp_path / "today", days))
+
+
 def test_a_number_can_become_optional(days, tmp_path):
     write(day(1).drop_columns("price"), tmp_path / "day" / "0.parquet")
     write(day(1), tmp_path / "day" / "1.parquet")
