@@ -66,7 +66,7 @@ def test_a_run_keeps_the_settings_that_its_job_leaves_out(folder, caplog):
     funnelrank.train(job, ["train.epochs=2", "train.balance=dwa"])
     with caplog.at_level(logging.INFO, "funnelrank"):
         caplog.clear()
-        assert funnelrank.train(job | {"train": {}})["steps"] == 30  # the epochs may change, so theirs is the default
+        assert funnelrank.train(job | {"train": {"epochs": 3}})["steps"] == 30
     (line,) = (each for each in caplog.messages if "keeps its own" in each)
     assert "train.batch_size=64, train.optimizer.lr=0.001, train.balance.kind=dwa" in line and "epochs" not in line
     assert largest_difference(*(stored_tensors(folder / run) for run in ("run", "unbroken"))) == 0
@@ -162,13 +162,13 @@ def test_clipping_scales_the_tables_gradient_as_it_does_the_dense_one(folder):
     assert clipped["table/colour"] == pytest.approx(plain["table/colour"] * 0.01 / norm, abs=1e-7)
 
 
-def test_a_task_with_one_class_has_a_null_auc_and_a_warning(folder, caplog):
-    job = small_job(folder, tasks={"click": {"label": "click"}, "never": {"label": {"column": "row", "equals": -1}}})
+def test_a_task_with_one_class_in_held_out_rows_has_a_null_auc_and_a_warning(folder, caplog):
+    job = small_job(folder, tasks={"click": {"label": "click"}, "never": {"label": {"column": "row", "equals": 639}}})
     with caplog.at_level(logging.WARNING):
         funnelrank.train(job)
         never = funnelrank.evaluate(folder / "run", folder / "valid")["tasks"]["never"]
     assert (never["auc"], never["calibration"]) == (None, None)
-    assert 'task "never" has only the label 0' in caplog.text and 'task "never" has one class' in caplog.text
+    assert 'task "never" has one class' in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,8 @@ def test_a_run_from_a_later_release_is_refused_by_its_version(folder):
 
 
 def test_any_name_can_be_a_task_or_a_feature(tmp_path):
-    write({"a.b": pa.array(range(64)), "keys": [0.5] * 64, "y": [0, 1] * 32}, tmp_path / "train" / "a.parquet")
-    tasks = {"train": {"label": "y"}, '点击 "x".\n[b]': {"label": "y", "given": "train"}}
+    rows = {"a.b": pa.array(range(64)), "keys": [0.5] * 64, "y": [0, 1] * 32, "z": [0, 1, 0, 0] * 16}
+    write(rows, tmp_path / "train" / "a.parquet")
+    tasks = {"train": {"label": "y"}, '点击 "x".\n[b]': {"label": "z", "given": "train"}}
     funnelrank.train(small_job(tmp_path, features={"a.b": {"type": "id"}, "keys": {"type": "number"}}, tasks=tasks))
     assert list(funnelrank.evaluate(tmp_path / "run", tmp_path / "train")["tasks"]) == list(tasks)
