@@ -18,7 +18,21 @@ from funnelrank.features.types.sequence import History
 from tests.logs import funnel, small_job, write
 from tests.serving.runs import assert_agree, predicted
 
-READ = ["colour", "item", "liked", "margin", "price", "seen", "seen_at", "skipped", "tags", "title", "user"]
+READ = [
+    "colour",
+    "genres",
+    "item",
+    "liked",
+    "margin",
+    "price",
+    "review",
+    "seen",
+    "seen_at",
+    "skipped",
+    "tags",
+    "title",
+    "user",
+]
 
 
 @pytest.fixture(scope="module")
