@@ -27,7 +27,7 @@ def trials(seed: int, toy: bool) -> Iterator[Trial]:
 def _trial(kind: str, toy: bool, folder: Path, seed: int) -> Result:
     logs = runs.real_logs("kuairand", folder, toy)
     job = runs.on(example("kuairand/job"), logs, folder, seed)
-    run = runs.train(job, *_SETTINGS, f"train.balance={kind}")
+    run = runs.train(job, *_SETTINGS, runs.NO_COUNTS, f"train.balance={kind}")
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     losses = {line["step"]: line["valid"]["loss"] for line in lines if "valid" in line}
     near = min(losses.values()) + _NEAR_THE_BEST * abs(min(losses.values()))

@@ -37,7 +37,7 @@ def _trial(ladder: str, rung: str, is_last: bool, toy: bool, folder: Path, seed:
         return {
             name: {"connect AUC": connect["auc"], "hand-over AUC": handover["auc"], "joint AUC": handover["joint_auc"]}
         }
-    run = runs.train(job, "train.epochs=2")
+    run = runs.train(job, "train.epochs=2", runs.NO_COUNTS)
     if is_last:
         funnelrank.fuse(run, logs["valid"], [_FUSION[ladder]])
     rows = runs.predict(run, logs["test"], *_LABELS[ladder])

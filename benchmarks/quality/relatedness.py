@@ -74,7 +74,7 @@ def _trial(cosine: float, toy: bool, folder: Path, seed: int) -> Result:
             "tasks": {task: {"label": task} for task in tasks},
             "train": {"batch_size": 512, "epochs": 1 if toy else 4, "optimizer": {"lr": 0.01}},
         }
-        run = runs.train(_sized(runs.on(job, logs, folder, seed), sharing, parameters))
+        run = runs.train(_sized(runs.on(job, logs, folder, seed), sharing, parameters), runs.NO_COUNTS)
         return {f"{task} AUC": each["auc"] for task, each in funnelrank.evaluate(run, logs["test"])["tasks"].items()}
 
     alone = aucs(["common"], "embedding", _PARAMETERS // 2) | aucs(["rare"], "embedding", _PARAMETERS // 2)

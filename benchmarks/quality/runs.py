@@ -12,6 +12,8 @@ from benchmarks.workloads import REAL_DATA, JobDict
 
 Columns = dict[str, np.ndarray]
 PARTS = ("train", "valid", "test")
+NO_COUNTS = "model.counts=false"
+"""For the studies of published methods, which have none."""
 
 
 def real_logs(dataset: str, folder: Path, toy: bool) -> dict[str, Path]:

@@ -98,7 +98,7 @@ def _trial(dataset: str, share: float, toy: bool, folder: Path, seed: int) -> Re
             "model": {"sharing": "embedding", "tower_layers": [64, 32]},
             "train": {"batch_size": size, "epochs": 1 if toy else 3, "validate": {"patience": 1}},
         }
-        return runs.predict(runs.train(runs.on(job, logs, folder, seed)), logs["test"])
+        return runs.predict(runs.train(runs.on(job, logs, folder, seed), runs.NO_COUNTS), logs["test"])
 
     def together(method: str, features: JobDict = features) -> tuple[np.ndarray, np.ndarray]:
         conversion = {"label": "conversion", "given": "click", "method": method}
