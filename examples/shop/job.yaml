@@ -20,4 +20,4 @@ tasks:
   click:      {label: click}
   conversion: {label: conversion, given: click, method: esmm}
 train:
-  epochs: 1   # rare ids overfit from the second
+  epochs: 1   # to keep the demo short
