@@ -255,7 +255,7 @@ def fingerprint(footer: pq.FileMetaData, size: int) -> str:
 
 @contextmanager
 def blaming(where: object) -> Iterator[None]:
-    """Adds the name of the file to what is wrong with one of its columns."""
+    """Adds the name of a file, or of a request's part, to what is wrong with one of its columns."""
     try:
         yield
     except BadColumn as error:

@@ -3,7 +3,6 @@
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -14,6 +13,7 @@ from funnelrank.errors import UserError
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Shared
 from funnelrank.parquet.columns import BadColumn
+from funnelrank.parquet.manifest import blaming
 from funnelrank.serving.model import ROWS_AT_ONCE, ServedModel, load_model
 from funnelrank.serving.records import Record, RecordReader
 from funnelrank.storage import locate
@@ -65,11 +65,11 @@ class Scorer:
         return pa.Table.from_batches(scored, model.schema)
 
     def _batches(self, candidates: Any, context: Mapping[str, Any] | None) -> Iterator[Batch]:
-        with _about("context"):
+        with blaming("context"):
             if not isinstance(context, Mapping | None):
                 raise BadColumn(f"is a {type(context).__name__}. Give a dict, with one value for each column.")
             shared = self._model.encoder.share(self._read([context]) if context else {})
-        with _about("candidates"):
+        with blaming("candidates"):
             rows = self._as_rows(candidates)
         for start in range(0, len(rows), ROWS_AT_ONCE):
             some = rows if len(rows) <= ROWS_AT_ONCE else rows[start : start + ROWS_AT_ONCE]
@@ -103,14 +103,6 @@ class Scorer:
             for name in names
         ]
         return pa.table(columns, names) if names else pa.table({"": unread})
-
-
-@contextmanager
-def _about(part: str) -> Iterator[None]:
-    try:
-        yield
-    except BadColumn as error:
-        raise UserError(f"{part}: {error}") from None
 
 
 def _blame(encode: Callable[[Rows], object], rows: Rows, start: int) -> UserError:

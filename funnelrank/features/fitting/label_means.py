@@ -26,7 +26,6 @@ def require_labels(job: Job, manifest: Manifest) -> None:
 
 def label_statistics(job: Job, manifest: Manifest) -> tuple[dict[str, float], dict[str, float]]:
     """`Encoding.label_means` and `Encoding.negative_shares`."""
-    require_labels(job, manifest)
     encoder = Encoder(NO_FEATURES, job.graph, job.data.weight)
     rows = encoder.sample(manifest)
     if len(rows) < manifest.rows and any(len(np.unique(_counted(job, name, rows)[0])) < 2 for name in job.tasks):
