@@ -10,7 +10,7 @@ ON_ONE_CORE := OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES=
 # Each test starts processes of its own, which would all compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu bench lint install tools locks
+.PHONY: demo test test-slow test-gpu bench lint docs install tools locks
 
 demo: $(VENV)
 	rm -rf $(DEMO)
@@ -41,6 +41,10 @@ lint: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a searchable site, in site/. A broken link is an error.
+docs: $(VENV)
+	$(BIN)/mkdocs build --strict
 
 install: $(VENV)
 
