@@ -46,12 +46,6 @@ def add_history(db: Database, log: Table, name: str, history: History, happened_
     known, test, compared = happened_at or "time", "true", None
     if history.when and not happened_at:
         test, compared = condition(log, history.when, f"{key}.when")
-        if not history.time and history.delay is None:
-            raise UserError(
-                f"{key}: when did {history.when} become known? A click that is logged in its impression's row came "
-                "later than that row's time, and would leak into the rows between. Name the column with its time, "
-                "as in `time: clicked_at`, or the longest wait, as in `delay: 30m`. A rating has `delay: 0s`."
-            )
     if history.time:
         column = log.column(history.time, f"{key}.time").sql
         known = f"CASE WHEN {column} IS NOT NULL THEN greatest(time, {column}) END"

@@ -25,7 +25,7 @@ def _duration(value: object) -> timedelta:
     if not (seconds := _SECONDS.get(_SPELT_OUT.get(unit.lower().removesuffix("s"), unit))):
         raise ValueError(f"{value!r} is not a length of time. Write a number and s, m, h, d or w, as in 30m.")
     if number * seconds > 36_500 * _SECONDS["d"]:
-        raise ValueError(f"{value} is over 100 years, which is the limit.")
+        raise ValueError(f"{value} is longer than the limit of 100 years.")
     return timedelta(seconds=number * seconds)
 
 
@@ -109,7 +109,7 @@ class Split(Section):
     def _check(self) -> Self:
         valid, test = self.valid, self.test
         if valid and test and type(valid) is not type(test):
-            raise ValueError("mixes a share and a date. Give two of a kind.")
+            raise ValueError("mixes a share and a date. Give two shares, or two dates.")
         if isinstance(valid, float) and isinstance(test, float) and valid + test >= 1:
             raise ValueError("leaves no rows to train on. Lower the shares.")
         if isinstance(valid, datetime) and isinstance(test, datetime) and valid >= test:
@@ -131,7 +131,7 @@ class Recipe(Section):
 
     @property
     def tables(self) -> dict[str, Files]:
-        """Each under its key."""
+        """Every table that the recipe reads, by its key in the recipe."""
         joined = {f"join.{at}.table": each.table for at, each in enumerate(self.join)}
         return {
             "events": self.events,
@@ -142,9 +142,12 @@ class Recipe(Section):
     @property
     def id_columns(self) -> list[str]:
         """The log's columns that rows are matched or grouped by, and those that histories list."""
-        matched = [*(each.by for each in self.join), *(each.by for each in self.outcomes.values())]
-        listed = [[each.of, *each.by] for each in self.histories.values()]
-        return [name for names in (*matched, *listed, self.request or []) for name in names]
+        return [*self._key_columns, *(each.of for each in self.histories.values())]
+
+    @property
+    def _key_columns(self) -> list[str]:
+        keyed: list[Join | Outcome | History] = [*self.join, *self.outcomes.values(), *self.histories.values()]
+        return [*(name for each in keyed for name in each.by), *(self.request or [])]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -169,13 +172,24 @@ class Recipe(Section):
         if outcome := outcomes.get((history.when or "").lower()):
             history.when = outcome
             if history.time:
-                raise Mistake(f"{key}.time", "would be ignored: an outcome has its own time. Remove it.")
+                raise Mistake(f"{key}.time", "would be ignored, because the outcome's time is used. Remove it.")
         elif history.when:
             read.append(re.split("[<>=!]", history.when)[0])
         for column in read:
             if outcome := labels.get(column.strip().lower()):
                 raise Mistake(
                     key,
-                    f'reads the label "{column}", which is not known until its window closes. To list the events '
-                    f"that had it, say `when: {outcome}`.",
+                    f'reads the label "{column.strip()}", which is not known until its window closes. To list the '
+                    f"events that had this outcome, set `when: {outcome}`.",
                 )
+        # Only a key is certain to be known when the event happens. Any other column may be a label.
+        unsure = [] if history.of.lower() in map(str.lower, self._key_columns) else [history.of]
+        unsure += [history.when] if history.when and history.when not in self.outcomes else []
+        if unsure and not history.time and history.delay is None:
+            by_time = "" if history.when in self.outcomes else ", or the column with its time, as in `time: clicked_at`"
+            raise Mistake(
+                key,
+                f'must say when "{unsure[-1]}" becomes known, or a value that arrives after its event, such as a '
+                "click, would leak into the next rows. Set `delay: 0s` if it is known at the event's time, as an item "
+                f"id or a rating is. Otherwise set the longest wait, as in `delay: 30m`{by_time}.",
+            )

@@ -170,6 +170,12 @@ def test_a_click_in_its_impressions_row_enters_a_history_at_its_own_time():
     assert [row["clicked"] for row in rows] == [[], [], [1]]
 
 
+def test_a_label_enters_a_history_of_labels_after_the_delay():
+    save(impressions="t,u,click\n2026-05-01 10:00,a,1\n2026-05-01 10:05,a,0\n2026-05-01 10:31,a,0\n")
+    rows = prepared(time="t", histories={"clicks": {"of": "click", "by": "u", "delay": "30m"}})
+    assert [row["clicks"] for row in rows] == [[], [], [1]]
+
+
 def test_names_and_values_never_become_sql():
     odd = ['x"); DROP TABLE t1; --', "it's $end", "row", "time", "c1"]
     user, item, time, clicked, amount = odd

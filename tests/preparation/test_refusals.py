@@ -51,7 +51,17 @@ FAULTS = {
     "a label with no time of its own": (
         {},
         {"histories": {"h": {"of": "item_id", "by": "user_id", "when": "is_new"}}},
-        r"histories\.h: when did is_new become known\?",
+        r'histories\.h must say when "is_new" becomes known',
+    ),
+    "a history of a label column": (
+        {},
+        {"histories": {"h": {"of": "is_new", "by": "user_id"}}},
+        r'histories\.h must say when "is_new" becomes known.*delay: 30m.*time: clicked_at',
+    ),
+    "a history of a label column, on the events that had an outcome": (
+        {},
+        {"outcomes": {"click": CLICK}, "histories": {"h": {"of": "price", "by": "user_id", "when": "click"}}},
+        r'histories\.h must say when "price" becomes known.*delay: 30m`\.',
     ),
     "outcomes that were exported early": (
         {
@@ -83,7 +93,7 @@ FAULTS = {
             "outcomes": {"click": CLICK},
             "histories": {"h": {"of": "item_id", "by": "user_id", "when": "Click = 1", "delay": "0s"}},
         },
-        r'histories\.h reads the label "Click "',
+        r'histories\.h reads the label "Click"',
     ),
     "a list or a fraction": ({"impressions": 'shown_at,tags\n2026-05-01,"39,68"\n'}, {}, r'"39,68".*two ways'),
     "a name that is taken": ({}, {"outcomes": {"City": CLICK}}, r'already have a column "City"'),
