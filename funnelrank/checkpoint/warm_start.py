@@ -155,8 +155,9 @@ def _list_the_rest(stored: dict[str, tuple[int, ...]], live: dict[str, tuple[int
     reshaped = {
         name for name in live.keys() & stored if name.startswith("table") and stored[name][1:] != live[name][1:]
     }
-    for fate, names in {"start anew": (live.keys() - stored) | reshaped, "are left out": stored.keys() - live}.items():
+    fates = {"start from scratch": (live.keys() - stored) | reshaped, "are left out": stored.keys() - live}
+    for fate, names in fates.items():
         if shown := sorted(
             name for name in names if not name.startswith(("dense_optimizer/", "tally/", "running_", "carried_"))
         ):
-            log.info("Warm start: these %s: %s.", fate, listing(shown, most=50))
+            log.info("Warm start: these tensors %s: %s.", fate, listing(shown, most=50))

@@ -89,8 +89,9 @@ def describe_parts(db: Database, log: Table, outcomes: list[str]) -> dict[str, A
     for name in outcomes:
         if unlabelled := [part for part, facts in parts.items() if facts["outcomes"][name]["rate"] is None]:
             logger.warning(
-                "%s is null in all of %s, since every window there is still open. Hold out more, shorten `within`, "
-                "or set `until` if the outcomes are complete up to a later time.",
+                "The label %s is null in every row of %s, because the `within` window of each of those events is "
+                "still open. Hold out more rows, shorten `within`, or set `until` if the outcomes are complete up to a "
+                "later time.",
                 *(name, " and ".join(unlabelled)),
             )
     return parts

@@ -109,7 +109,7 @@ class Checkpoints:
                 saved = self._whole(step)
             except Damaged as error:
                 if self._is_marked(step):
-                    log.warning("%s This checkpoint does not count.", error)
+                    log.warning("%s Skipping this checkpoint.", error)
                 continue
             if step != marked[-1] and saved.progress.best_step not in marked:  # it went when a damaged one beat it
                 return replace(saved, progress=replace(saved.progress, best_step=None, best_score=None))

@@ -22,7 +22,7 @@ def read_journal(file: Location) -> list[dict[str, Any]]:
             if isinstance((record := _LINE.decode(line, file)).get("step"), int):
                 records.append(record)
     if len(records) < len(lines):
-        log.warning("%s: %d damaged line(s) are left out.", file, len(lines) - len(records))
+        log.warning("%s: skipping %d damaged line(s).", file, len(lines) - len(records))
     return records
 
 

@@ -95,7 +95,7 @@ def _once_free(lock: Location, refusal: str) -> bytes | None:
     if not lock.is_file():
         return None
     if _holder(lock, seen := lock.read_bytes()):
-        log.info("%s is locked; watching whether its holder is alive.", lock.parent)
+        log.info("%s is locked. Waiting to see whether the process that locked it is still running.", lock.parent)
         for _ in range(_BEATS_MISSED_BY_THE_DEAD):
             time.sleep(_BEAT_SECONDS)
             if not _holder(lock, now := lock.read_bytes()):

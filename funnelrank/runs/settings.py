@@ -22,15 +22,15 @@ def settled(job: Job, train: Manifest, watch: Collection[str] = ()) -> tuple[Job
         run = RunFolder(locate(job.run.dir))
         stored = run.job() if run.has_checkpoint() else None
     except Error as error:  # `check` and `plan` can do without the folder, and `train` will fail on it
-        log.warning("run.dir is taken to hold no run. %s", error)
+        log.warning("run.dir cannot be read, so the job is treated as a new run. %s", error)
         stored = None
     if stored:
         job, train = _resumed(job, stored), replace(train, files=in_stored_order(train.files, run.files("train")))
     elif job.holds_out_by_default and train.rows * _HELD_OUT_SHARE >= 1:
         job = _holding_out(job, share := min(_HELD_OUT_SHARE, float(f"{_MOST_HELD_OUT_ROWS / train.rows:.1g}")))
         log.info(
-            "Holding out %g%% of data.train, to pick the best epoch. Set data.valid to choose other rows, or "
-            "train.epochs to train on all.",
+            "Holding out %g%% of data.train to pick the best epoch. To validate on other rows, set data.valid. To "
+            "train on every row, set train.epochs.",
             100 * share,
         )
     train, valid = scan_valid(job.data, train, watch)
@@ -51,5 +51,5 @@ def _resumed(job: Job, stored: Job) -> Job:
         sections["train"] = sections["train"].model_copy(update={"epochs": stored.train.epochs})
     resumed = job.model_copy(update=sections)
     if kept := [f"{key}={value}" for key, _, value in changed_keys([], job.resolved(), resumed.resolved())]:
-        log.info("The run keeps its own settings, which the job leaves out: %s.", ", ".join(kept))
+        log.info("The job does not set these keys, so the run resumes with its stored values: %s.", ", ".join(kept))
     return resumed if job.data.valid else _holding_out(resumed, stored.data.held_out_share)

@@ -52,7 +52,7 @@ def plan_start(job: Job, data: Manifest, valid: Manifest | None) -> tuple[Encodi
     trained_on = [file.fingerprint for file in data.files if sum(file.groups)]
     kept = 0.5 ** (1 / job.run.counts_half_life)
     if earlier.encoding.counts.features and not learnt_from.isdisjoint(trained_on):
-        log.info("Warm start: the counts start anew, since they hold the labels of some of these training files.")
+        log.info("Warm start: the counts restart from zero, because they already include labels from data.train.")
         kept = 0.0
     return encoding, sample, WarmStart(checkpoint, earlier.encoding, kept)
 

@@ -148,7 +148,7 @@ def _needs_disk(job: Job, manifest: Manifest, encoding: Encoding, lanes: int, wi
     if job.data.shuffle_on_disk is not None:
         return job.data.shuffle_on_disk
     if column := sorted_by(job, encoding, manifest, largest, lanes, window):
-        log.info('data.train: rows with like values of "%s" lie together, so they are shuffled on disk.', column)
+        log.info('data.train is sorted or grouped by "%s", so its rows are shuffled on disk.', column)
     return column is not None
 
 

@@ -53,7 +53,7 @@ def test_check_does_without_a_run_that_it_cannot_read(job, tmp_path, caplog):
     funnelrank.train(job)
     (tmp_path / "run" / "job.yaml").write_text("[")
     assert "error" not in [finding["level"] for finding in funnelrank.check(job)["findings"]]
-    assert "run.dir is taken to hold no run" in caplog.text
+    assert "so the job is treated as a new run" in caplog.text
     with pytest.raises(funnelrank.UserError, match=r"job\.yaml"):
         funnelrank.train(job)
 
