@@ -5,23 +5,23 @@ from difflib import get_close_matches
 
 
 class Error(Exception):
-    """A failure whose message says what happened, where, and what to do."""
+    """The work failed: for example, storage was unavailable, a worker crashed or training diverged."""
 
     exit_code = 1
 
 
 class UserError(Error):
-    """A mistake in the job, the data or the command. Trying again cannot help."""
+    """There is a mistake in the job, the data or the arguments. Retrying will not help."""
 
     exit_code = 2
 
 
 class Diverged(Error):
-    """Too many steps were not finite."""
+    """Too many steps had a loss or a gradient that was not finite."""
 
 
 class Stopped(Error):
-    """A signal ended the work early. A training run has taken a checkpoint."""
+    """SIGTERM or Ctrl-C stopped the work early. A training run saves a checkpoint first."""
 
     exit_code = 143
 

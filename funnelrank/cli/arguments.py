@@ -5,11 +5,27 @@ from typing import Annotated
 import typer
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="The job file.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A trained job's run.dir.")]
-Data = Annotated[str, typer.Argument(metavar="DATA", help="A Parquet file, a folder, or a glob in quotes.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of the job to override.")]
-Placement = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Where to run, such as launch.workers=4.")
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The `run.dir` of a trained job.")]
+RunOrBundle = Annotated[
+    str, typer.Argument(metavar="RUN|BUNDLE", help="The `run.dir` of a trained job, or a bundle that `export` wrote.")
 ]
-By = Annotated[str | None, typer.Option(metavar="COLUMN", help="Also give the same for each value of a column.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Data = Annotated[str, typer.Argument(metavar="DATA", help="A Parquet file, a folder, or a glob in quotes.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="KEY=VALUE", help="Overrides a key of the job, such as `train.epochs=3`."),
+]
+Placement = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="KEY=VALUE",
+        help="Overrides `launch.*`, `embeddings.placement` or `embeddings.sharding` for a run. "
+        "The command uses one worker unless you set `launch.workers`.",
+    ),
+]
+By = Annotated[
+    str | None,
+    typer.Option(
+        metavar="COLUMN", help="Repeat the results for each value of a column or partition key, up to 100 values."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

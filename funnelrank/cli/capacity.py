@@ -18,7 +18,7 @@ def as_plan(result: Mapping[str, Any]) -> None:
         alike.setdefault((_size(each["gpu_bytes"]), _size(each["host_bytes"])), []).append(gpu)
     as_line("")
     as_table(["GPUs", "on each GPU", "on its host"], [[_ranges(gpus), *sizes] for sizes, gpus in alike.items()])
-    as_line(f"\nEach GPU's figure has {_size(result['dense_bytes'])} for the dense model, and no activations.")
+    as_line(f"\nEach GPU's figure includes {_size(result['dense_bytes'])} for the dense model, but not activations.")
     as_line(f"A checkpoint takes {_size(result['checkpoint_bytes'])}.")
 
 

@@ -8,7 +8,7 @@ import typer
 from funnelrank.cli import drafting, importance, measuring, preparing, releasing, training, tuning
 
 app = typer.Typer(
-    help="Train one ranking model for many goals, from Parquet logs.",
+    help="Train one ranking model for several tasks from Parquet logs, and serve it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

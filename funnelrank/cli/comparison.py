@@ -9,9 +9,9 @@ from funnelrank.errors import Error, UserError, listing
 
 
 def as_comparison(result: Mapping[str, Any]) -> None:
-    """Of the score, only the metrics that decide."""
+    """For the score, it shows only the metrics that the verdict is based on."""
     units = f"resampled by {result['group']}" if result["group"] else "resampled by row"
-    as_line(f"{result['rows']:,} rows, {units}. The metrics with a margin decide.")
+    as_line(f"{result['rows']:,} rows, {units}. The verdicts are based on the metrics that have a margin.")
     for part in each_slice(result):
         scores = {f"score for {name}": each for name, each in part.get("score", {}).items() if each["verdict"]}
         lines = [
@@ -22,12 +22,12 @@ def as_comparison(result: Mapping[str, Any]) -> None:
         ]
         as_table(["task", "metric", "old", "new", "difference", "95% interval", "margin", ""], lines)
         verdicts = (f"{name}: {each['verdict'] or 'too few rows'}" for name, each in (scores | part["tasks"]).items())
-        as_line("; ".join(verdicts) + (". A seesaw: one task gains and another loses." if part["seesaw"] else "."))
+        as_line("; ".join(verdicts) + (". One task gains while another loses (a seesaw)." if part["seesaw"] else "."))
 
 
 def as_reasons(result: Mapping[str, Any]) -> None:
     for reason in result["reasons"]:
-        as_line(f"Against NEW: {reason}")
+        as_line(f"NEW would fail the gate: {reason}")
 
 
 def _change(change: Mapping[str, Any]) -> list[str]:
@@ -42,7 +42,7 @@ def _signed(value: float | None) -> str:
 
 def require_passed(result: Mapping[str, Any]) -> None:
     if result["reasons"]:
-        raise Error("\n  ".join(["--gate: NEW is refused.", *result["reasons"]]))
+        raise Error("\n  ".join(["--gate: NEW is rejected.", *result["reasons"]]))
     if not result["passed"]:
         unknown = listing(name for name, task in result["tasks"].items() if not task["verdict"])
-        raise UserError(f"--gate: DATA has too few rows or groups to judge {unknown}. Give more.")
+        raise UserError(f"--gate: DATA has too few rows or groups to judge {unknown}. Use more data.")

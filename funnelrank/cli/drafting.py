@@ -9,32 +9,47 @@ import funnelrank
 from funnelrank.cli import printing
 from funnelrank.cli.arguments import Data, JobFile, Json, Overrides
 from funnelrank.cli.printing import as_line, as_table, cell
+from funnelrank.cli.usage import command
 from funnelrank.job.load import load_job
 
 app = typer.Typer()
 
 
-@app.command()
+@command(app, "init logs/train --label click conversion > job.yaml")
 def init(
     data: Data,
     label: Annotated[
         list[str],
-        typer.Option(metavar="COLUMN...", help="The outcomes: each COLUMN, COLUMN=VALUE or 'COLUMN>=NUMBER'."),
+        typer.Option(
+            metavar="COLUMN...",
+            help="The labels to predict. Each is `COLUMN`, `COLUMN=VALUE` if one value marks the event, "
+            "or `'COLUMN>=NUMBER'` in quotes.",
+        ),
     ],
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,  # as in --label click buy
 ) -> None:
-    """Print a job file drafted from the data."""
+    """Draft a job file from your data, and print it.
+
+    The draft is based on a sample of the rows, and its comments explain each choice. Columns that seem to leak a label
+    are commented out.
+    """
     printing.as_line(funnelrank.init(data, labels=[*label, *(more or ())]).rstrip("\n"))
 
 
-@app.command()
+@command(app, "check job.yaml launch.workers=4")
 def check(
     job: JobFile,
     overrides: Overrides = None,
     json: Json = False,
-    speed: Annotated[bool, typer.Option("--speed", help="Also time the data stream, with no model.")] = False,
+    speed: Annotated[
+        bool, typer.Option("--speed", help="Also measure how fast one worker reads the data, for up to ten seconds.")
+    ] = False,
 ) -> None:
-    """Find what would spoil a run. Exits 2 on an error, and 0 on warnings."""
+    """Check a job and its data for problems, without training.
+
+    It reads every Parquet footer and a sample of the rows. It prints the counts for each task, and then its errors and
+    warnings, worst first. It exits with 2 if there is an error, and with 0 if there are only warnings.
+    """
     load_job(job, overrides or ())
     result = funnelrank.check(job, overrides or (), speed=speed)
     (printing.as_json if json else _as_check)(result)
@@ -57,10 +72,10 @@ def _as_check(result: Mapping[str, Any]) -> None:
     for finding in result["findings"]:
         as_line(f"\n{finding['level']}: {finding['message']}")
     if not result["findings"]:
-        as_line("\nNo faults found.")
+        as_line("\nNo problems found.")
     if speed := result.get("speed"):
         as_line(
             f"\nWith no model, a worker reads {speed['rows_per_second']:,.0f} rows a second on {speed['threads']} "
-            "thread(s). If each worker trains at about that rate, the data is the limit: raise data.threads, or add "
-            "cores. If it trains at far less, the model is."
+            "thread(s). If each worker trains at about that rate, reading is the bottleneck: raise data.threads, or "
+            "add cores. If training is much slower, the model is the bottleneck."
         )

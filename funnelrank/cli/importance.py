@@ -8,32 +8,40 @@ from rich.filesize import decimal
 
 import funnelrank
 from funnelrank.cli import printing
-from funnelrank.cli.arguments import Data, Json, Placement
+from funnelrank.cli.arguments import Data, Json, Placement, RunOrBundle
+from funnelrank.cli.usage import command
 
 app = typer.Typer()
 
 
-@app.command()
+@command(app, "importance runs/shop logs/test")
 def importance(
-    model: Annotated[str, typer.Argument(metavar="RUN|BUNDLE", help="A trained job's run.dir, or a bundle.")],
+    model: RunOrBundle,
     data: Data,
     overrides: Placement = None,
     json: Json = False,
 ) -> None:
-    """Print what each task loses when each feature is permuted."""
+    """Measure how much each feature matters to each task.
+
+    It shuffles one feature at a time across a sample of the rows, and prints how much worse each metric gets. Use rows
+    that the model did not train on. A run stores the result for `report`.
+    """
     result = funnelrank.importance(model, data, overrides or ())
     (printing.as_json if json else _as_importance)(result)
 
 
 def _as_importance(result: Mapping[str, Any]) -> None:
     features = result["features"]
-    printing.as_line(f"{result['rows']:,} rows. What each metric loses without the feature, ± its 95% interval.")
+    printing.as_line(
+        f"{result['rows']:,} rows. Each figure is how much worse the metric gets when the feature is shuffled, "
+        "± its 95% interval."
+    )
     for task, metrics in next(iter(features.values()))["tasks"].items():
         losses = {name: list(each["tasks"][task].values()) for name, each in features.items()}
         names = sorted(losses, key=lambda name: [-each["loss"] for each in losses[name]])
         lines = [[name, _table(name, features[name]), *map(_loss, losses[name])] for name in names]
         values = ", ".join(f"{key} {printing.cell(each['value'])}" for key, each in metrics.items())
-        printing.as_line(f"\n{task}: {values or 'no row counts'}")
+        printing.as_line(f"\n{task}: {values or 'no row has a label for this task'}")
         printing.as_table(["feature", "table", *metrics], lines)
 
 

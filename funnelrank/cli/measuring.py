@@ -7,12 +7,16 @@ import typer
 
 import funnelrank
 from funnelrank.cli import comparison, metrics, printing
-from funnelrank.cli.arguments import By, Data, JobFile, Json, Overrides, Placement, Run
+from funnelrank.cli.arguments import By, Data, JobFile, Json, Overrides, Placement, Run, RunOrBundle
+from funnelrank.cli.usage import command
 from funnelrank.job.load import load_job
 
 app = typer.Typer()
 At = Annotated[
-    list[int] | None, typer.Option(metavar="K...", help="Also give ndcg@K, recall@K and hit@K. They always come at 10.")
+    list[int] | None,
+    typer.Option(
+        metavar="K...", help="Report `ndcg@K`, `recall@K` and `hit@K` at these K. The JSON always has K = 10 too."
+    ),
 ]
 
 
@@ -22,78 +26,127 @@ def _with_cutoffs(words: list[str] | None, at: list[int] | None) -> tuple[list[s
     return [word for word in words or () if word not in more], [*(at or ()), *map(int, more)]
 
 
-@app.command()
+@command(app, "evaluate runs/shop logs/test --by device")
 def evaluate(
-    run: Annotated[str, typer.Argument(metavar="RUN|BUNDLE", help="A trained job's run.dir, or what export wrote.")],
+    run: RunOrBundle,
     data: Data,
     overrides: Placement = None,
     json: Json = False,
-    served: Annotated[bool, typer.Option("--served", help="Hold bias features at their served values.")] = False,
+    served: Annotated[
+        bool,
+        typer.Option("--served", help="Give a run's bias features their served values instead of the logged ones."),
+    ] = False,
     by: By = None,
     at: At = None,
 ) -> None:
-    """Print the metrics of a run's best checkpoint, or of a bundle."""
+    """Measure a run or a bundle on labelled data.
+
+    A run is measured at its best checkpoint, or at its last if it had no validation. A bundle is measured as it is
+    served: calibrated, with bias features at their served values, and without auxiliary tasks.
+    """
     overrides, at = _with_cutoffs(overrides, at)
     result = funnelrank.evaluate(run, data, overrides, served=served, by=by, at=at)
     printing.as_json(result) if json else metrics.as_metrics(result, at)
 
 
-@app.command()
+@command(app, "fuse runs/shop logs/valid score.calibrate=true")
 def fuse(
     run: Run,
     data: Annotated[
-        str | None, typer.Argument(metavar="[DATA]", help="Rows that the run did not train on. By default, data.valid.")
+        str | None,
+        typer.Argument(
+            metavar="DATA", help="Labelled rows that the run did not train on. Default: the run's `data.valid`."
+        ),
     ] = None,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of score, and where to run.")
+        list[str] | None,
+        typer.Argument(
+            metavar="KEY=VALUE",
+            help="Overrides `score.*`, `launch.*`, `embeddings.placement` or `embeddings.sharding`.",
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
-    """Fit the single ranking score to held-out rows, and store it with the run."""
+    """Combine a run's predictions into one ranking score.
+
+    It fits the job's `score` section to held-out rows, and stores the result in the run. After that, `predict` and
+    newly exported bundles return a `score` column. Running it again replaces the score.
+    """
     if data and re.match(r"(score|(score|launch|embeddings)\.[\w.]+)=", data):
         overrides, data = [data, *(overrides or ())], None
     result = funnelrank.fuse(run, data, overrides or ())
     (printing.as_json if json else metrics.as_fusion)(result)
 
 
-@app.command()
+@command(app, "baseline job.yaml --data logs/test")
 def baseline(
     job: JobFile,
     overrides: Overrides = None,
     data: Annotated[
-        str | None, typer.Option("--data", metavar="DATA", help="The rows to measure on. By default, data.valid.")
+        str | None,
+        typer.Option("--data", metavar="DATA", help="The rows to measure on. Default: the job's `data.valid`."),
     ] = None,
     json: Json = False,
     kind: Annotated[
         Literal["xgboost", "funnel", "popularity"],
-        typer.Option(help="Trees for each task; those and one model for the last step; or each item's mean."),
+        typer.Option(
+            "--kind",
+            metavar="KIND",
+            help="`xgboost` fits trees for each task. `funnel` also fits a single model for the last step "
+            "of the funnel. Both need the `xgboost` extra. `popularity` predicts each item's smoothed mean label.",
+        ),
     ] = "xgboost",
     at: At = None,
 ) -> None:
-    """Fit a simple model to the same job, and print the same metrics."""
+    """Fit a simple model to a job, and print its metrics.
+
+    It prints the same metrics as `evaluate`, so you can see what the neural model has to beat. It writes no files, and
+    does not need PyTorch.
+    """
     overrides, at = _with_cutoffs(overrides, at)
     load_job(job, overrides)
     result = funnelrank.baseline(job, overrides, data=data, kind=kind, at=at)
     printing.as_json(result) if json else metrics.as_baseline(result, at)
 
 
-@app.command()
+@command(app, "compare bundle runs/shop logs/test --gate")
 def compare(
-    old: Annotated[str, typer.Argument(metavar="OLD", help="A run, a bundle, or a job file for its baseline.")],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
+    old: Annotated[
+        str,
+        typer.Argument(
+            metavar="OLD", help="The current model: a run, a bundle, or a job file for its XGBoost baseline."
+        ),
+    ],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The candidate model, in any of the same forms.")],
     data: Data,
     json: Json = False,
-    gate: Annotated[bool, typer.Option("--gate", help="Exit 1 if NEW is worse than OLD, or lacks a column.")] = False,
+    gate: Annotated[
+        bool,
+        typer.Option(
+            "--gate",
+            help="Exit with 1 if NEW is worse than OLD or lacks one of its output columns, "
+            "and with 2 if DATA is too small to decide.",
+        ),
+    ] = False,
     margin: Annotated[
         float | None,
-        typer.Option(metavar="SHARE", help="A change counts beyond this share of the old value. Default: estimated."),
+        typer.Option(
+            metavar="SHARE",
+            help="The allowance for the noise of retraining, as a share of the old value, such as 0.001. "
+            "The noise of the test rows is added to it. Default: estimated from the size of the training data.",
+        ),
     ] = None,
     by: By = None,
     allow_drop: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="A column, or a task, that NEW may lack. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="An output column or a task that NEW may lack. Repeat it for several."),
     ] = None,
 ) -> None:
-    """Print the differences between two models, with their 95% intervals."""
+    """Compare two models, and optionally gate a release.
+
+    It measures both models as they are served, and prints each difference with its 95% interval. DATA must not include
+    a file that either model was trained or fused on.
+    """
     result = funnelrank.compare(old, new, data, by=by, margin=margin, allow_drop=allow_drop or ())
     (printing.as_json if json else comparison.as_comparison)(result)
     if gate:
@@ -102,8 +155,16 @@ def compare(
         comparison.as_reasons(result)
 
 
-@app.command()
-def report(run: Run, out: Annotated[str, typer.Option(metavar="FILE", help="The HTML file to write.")]) -> None:
-    """Write one self-contained page about a run, finished or not."""
+@command(app, "report runs/shop --out report.html")
+def report(
+    run: Run,
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="The `.html` file to write. It can replace only an earlier report.")
+    ],
+) -> None:
+    """Write an HTML report about a run.
+
+    The report is one self-contained page. It needs only the run's folder, so it also works while the run is training.
+    """
     funnelrank.report(run, out=out)
     printing.as_line(f"Wrote {out}")

@@ -11,7 +11,7 @@ _ERRORS = ("logloss", "mae", "rmse", "calibration")
 
 
 def each_slice(result: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The whole, and then each slice, whose heading it prints."""
+    """Yields the overall result and then each slice, after printing the slice's heading."""
     yield result
     for part in result.get("slices", ()):
         as_line(f"\n{result['by']} = {json.dumps(part['value'], ensure_ascii=False)}: {part['rows']:,} rows")
@@ -28,7 +28,8 @@ def as_metrics(result: Mapping[str, Any], at: Sequence[int] = ()) -> None:
         if not (rows := parts["seen"]["rows"] + parts["unseen"]["rows"]):
             continue
         sample = f", in a sample of {rows:,}" if parts["sampled"] < 1 else ""
-        as_line(f"\n{parts['unseen']['rows'] / rows:.1%} of the rows have a value of {column} that is new{sample}.")
+        unseen = parts["unseen"]["rows"] / rows
+        as_line(f"\n{unseen:.1%} of the rows have a value of {column} that training did not see{sample}.")
         if parts["seen"]["rows"] and parts["unseen"]["rows"]:
             pairs = zip(_lines(parts["seen"], "seen"), _lines(parts["unseen"], "unseen"), strict=True)
             _as_lines(["task", column], [line for pair in pairs for line in pair], columns)
@@ -53,19 +54,19 @@ def _as_lines(headings: list[str], lines: list[Line], columns: list[str]) -> Non
 
 def as_baseline(result: Mapping[str, Any], at: Sequence[int]) -> None:
     if "item" in result:
-        as_line(f"The smoothed mean of each {result['item']}:")
+        as_line(f"The prediction is the smoothed mean label of each {result['item']}:")
     as_metrics(result, at)
     if not (funnel := result.get("funnel")):
         return
     task = funnel["task"]
-    as_line(f"\nOne model for {task}. Negatives for each positive, and AUCs on the rows that chose:")
+    as_line(f"\nA single model for {task}. Sampled negatives per positive, and AUCs on the validation rows:")
     lines = []
     for point in funnel["grid"]:
         ratios = (f"{ratio:,.1f}" for ratio in point["ratios"].values())
         mark = "chosen" if point["ratios"] == funnel["ratios"] else ""
         lines.append([*ratios, cell(point["auc"]), cell(point["joint_auc"]), mark])
     as_table([*funnel["ratios"], "auc", "joint_auc", ""], lines, names=0)
-    as_line("\nThe chosen model, on the measured rows:")
+    as_line("\nThe chosen model, on the same rows as the first table:")
     rows = {key: result["tasks"][task][key] for key in ("rows", "joint_rows")}
     as_metrics({"tasks": {task: rows | funnel}})
 
@@ -73,7 +74,7 @@ def as_baseline(result: Mapping[str, Any], at: Sequence[int]) -> None:
 def as_fusion(result: Mapping[str, Any]) -> None:
     score, weights = result["score"], result["weights"]
     if result["curve"]:
-        as_line(f"The search, on {result['fitted_rows']:,} rows:")
+        as_line(f"The weights that were tried, on {result['fitted_rows']:,} rows:")
         points = [
             [
                 *(f"{weight:.3f}" for weight in point["weights"].values()),
@@ -87,7 +88,7 @@ def as_fusion(result: Mapping[str, Any]) -> None:
     as_line(f"score = {_formula(score, weights)}\n\nOn the {result['measured_rows']:,} rows that it was not fitted on:")
     as_table(["", *score["metrics"]], [[name, *map(cell, aucs.values())] for name, aucs in result["measured"].items()])
     if calibration := result["calibration"]:
-        as_line("\nMean prediction over mean label, on those rows:")
+        as_line("\nCalibration (mean prediction / mean label) on those rows:")
         as_table(["task", "before", "after"], [[name, *map(cell, each.values())] for name, each in calibration.items()])
 
 

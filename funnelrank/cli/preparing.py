@@ -11,19 +11,26 @@ import typer
 import funnelrank
 from funnelrank.cli.arguments import Json
 from funnelrank.cli.printing import as_json, as_line, as_table, cell
+from funnelrank.cli.usage import command
 
 app = typer.Typer()
 
 
-@app.command()
+@command(app, "prepare recipe.yaml out=logs")
 def prepare(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="The recipe file.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of the recipe to override.")
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE", help="Overrides a key of the recipe, such as `split.test=0.2`."),
     ] = None,
     json: Json = False,
 ) -> None:
-    """Join raw tables into a log, with its labels and histories, and split it by time."""
+    """Build a training log from raw CSV, JSON or Parquet tables.
+
+    It joins the tables, turns later outcomes into labels, builds histories, and splits the rows by time. It writes
+    `train`, `valid` and `test` under the recipe's `out`, and prints the `init` command to run next. It needs the
+    `prepare` extra.
+    """
     with _stopping_on_a_signal():
         result = funnelrank.prepare(recipe, overrides or ())
     (as_json if json else _as_log)(result)
@@ -31,7 +38,7 @@ def prepare(
 
 @contextmanager
 def _stopping_on_a_signal() -> Iterator[None]:
-    """By an exception, so that the scratch files are removed. Inside a query, DuckDB raises its own in its place."""
+    """Stops with an exception, so that temporary files are removed. Inside a query, DuckDB raises another instead."""
     stops: list[Exception] = []
 
     def stop(*_: object) -> None:
@@ -52,12 +59,12 @@ def _stopping_on_a_signal() -> Iterator[None]:
 
 def _as_log(result: Mapping[str, Any]) -> None:
     for join in result["joins"]:
-        renamed = "".join(f' Its "{old}" is called "{new}".' for old, new in join["renamed"].items())
+        renamed = "".join(f' Its column "{old}" was renamed to "{new}".' for old, new in join["renamed"].items())
         as_line(f"{join['table']}: {join['unmatched']:.2%} of the events have no match.{renamed}")
     for name, outcome in result["outcomes"].items():
         as_line(
-            f"{name}: {outcome['credited']:,} of {outcome['rows']:,} are credited to an event. A window that ends "
-            f"after {outcome['until']} is open, and its label is null."
+            f"{name}: {outcome['credited']:,} of {outcome['rows']:,} are credited to an event. If an event's window "
+            f"ends after {outcome['until']}, it counts as open and its label is null."
         )
     if result["joins"] or result["outcomes"]:
         as_line("")

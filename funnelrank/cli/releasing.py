@@ -8,47 +8,74 @@ import typer
 
 import funnelrank
 from funnelrank.cli import printing
-from funnelrank.cli.arguments import Data, Json, Placement, Run
+from funnelrank.cli.arguments import Data, Json, Placement, Run, RunOrBundle
 from funnelrank.cli.printing import as_line, as_table, cell
+from funnelrank.cli.usage import command
 
 app = typer.Typer()
-Bundle = Annotated[str, typer.Argument(metavar="BUNDLE", help="What export wrote, on a disk or at s3://.")]
+Bundle = Annotated[str, typer.Argument(metavar="BUNDLE", help="A bundle that `export` wrote, on a disk or on S3.")]
 
 
-@app.command()
+@command(app, "predict runs/shop logs/test --out predictions.parquet --keep user_id")
 def predict(
-    run: Annotated[str, typer.Argument(metavar="RUN|BUNDLE", help="A trained job's run.dir, or what export wrote.")],
+    run: RunOrBundle,
     data: Data,
-    out: Annotated[str, typer.Option(metavar="FILE", help="The Parquet file to write.")],
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="The Parquet file to write. It can replace only earlier predictions.")
+    ],
     overrides: Placement = None,
-    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="A column to copy. Repeatable.")] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="A column of DATA to copy to the output. Repeat it for several."),
+    ] = None,
 ) -> None:
-    """Write a row of predictions for each row of the data, in order."""
+    """Write predictions for a data set to a Parquet file.
+
+    The file has one row for each row of DATA, in the same order. DATA needs no labels. With a bundle, the command does
+    not need PyTorch.
+    """
     rows = funnelrank.predict(run, data, overrides or (), out=out, keep=keep or ())
     printing.as_line(f"Wrote {rows:,} rows to {out}")
 
 
-@app.command()
+@command(app, "export runs/shop --out bundle")
 def export(
     run: Run,
-    out: Annotated[str, typer.Option(metavar="BUNDLE", help="A new folder, or a bundle to replace.")],
+    out: Annotated[str, typer.Option(metavar="BUNDLE", help="A new or empty folder, or a bundle to replace.")],
     overrides: Placement = None,
-    tables: Annotated[Literal["float32", "float16", "int8"], typer.Option(help="The tables' precision.")] = "float32",
+    tables: Annotated[
+        Literal["float32", "float16", "int8"],
+        typer.Option(
+            metavar="PRECISION",
+            help="The precision of the embedding tables: `float32`, `float16` or `int8`. "
+            "With the last two, the command prints the bundle's AUCs beside the run's.",
+        ),
+    ] = "float32",
     data: Annotated[
-        str | None, typer.Option("--data", metavar="DATA", help="The rows to compare the bundle's AUC on.")
+        str | None,
+        typer.Option(
+            "--data",
+            metavar="DATA",
+            help="Compare the bundle's AUCs with the run's on about 500,000 of these rows at most. "
+            "Default: `data.valid`, or else `data.train`, unless the tables are `float32`.",
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
-    """Write what serving needs, and check it against the run."""
+    """Export a run as a bundle for serving.
+
+    The bundle holds the run's best checkpoint, its feature encoding and its score, and is served without PyTorch.
+    Before the bundle is published, its predictions are checked against the run's. If they differ, nothing is written.
+    """
     result = funnelrank.export(run, overrides or (), out=out, tables=tables, data=data)
     (printing.as_json if json else _as_export)(result)
 
 
 def _as_export(result: Mapping[str, Any]) -> None:
     as_line(
-        f"Wrote step {result['step']:,} in {result['bytes'] / 2**20:,.1f} MiB, with {result['tables']} tables. "
-        f"It gives {', '.join(result['columns'])}.\n"
-        f"Its dense model differs from the run's by at most {result['largest_difference']:.1e}."
+        f"Exported step {result['step']:,} as a bundle of {result['bytes'] / 2**20:,.1f} MiB, with {result['tables']} "
+        f"tables. It returns {', '.join(result['columns'])}.\n"
+        f"Its dense model's predictions differ from the run's by at most {result['largest_difference']:.1e}."
     )
     if result["auc"]:
         lines = [
@@ -58,9 +85,9 @@ def _as_export(result: Mapping[str, Any]) -> None:
         as_table(["", "run", "bundle", "change"], lines)
 
 
-@app.command()
+@command(app, "describe bundle")
 def describe(bundle: Bundle, json: Json = False) -> None:
-    """Show where a bundle came from, the columns that it reads, and those that it returns."""
+    """Show a bundle's origin, input columns and output columns."""
     (printing.as_json if json else _as_description)(funnelrank.describe(bundle))
 
 
@@ -83,20 +110,51 @@ def _type_of(column: Mapping[str, Any]) -> str:
     return f"list of {column['type']}" if column["list"] else str(column["type"])
 
 
-@app.command()
+@command(app, "serve bundle --workers 4")
 def serve(
     bundle: Bundle,
-    host: Annotated[str, typer.Option(metavar="H", help="Any address but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="P", help="0 takes any free one.")] = 8080,
-    workers: Annotated[int, typer.Option(metavar="N", help="Processes that score, each on one core.")] = 1,
+    host: Annotated[
+        str,
+        typer.Option(
+            "--host", metavar="HOST", help="The address to listen on. Any address except loopback needs a token."
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int,
+        typer.Option(
+            "--port", metavar="PORT", help="The port to listen on. With 0, the server picks a free port and logs it."
+        ),
+    ] = 8080,
+    workers: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            help="The number of scoring processes. Each uses one core, and they share one copy of the tables.",
+        ),
+    ] = 1,
     token_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Holds the token. Default: the variable FUNNELRANK_TOKEN.")
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="A file with the bearer token that callers must send. Default: the token in `FUNNELRANK_TOKEN`.",
+        ),
     ] = None,
-    no_token: Annotated[bool, typer.Option("--no-token", help="Let anyone call the server.")] = False,
-    poll: Annotated[float, typer.Option(metavar="SECONDS", help="How often to look for a new bundle.")] = 2.0,
-    wait: Annotated[bool, typer.Option("--wait", help="Start, not ready, if there is no good bundle yet.")] = False,
+    no_token: Annotated[
+        bool, typer.Option("--no-token", help="Accept requests without a token, on any address.")
+    ] = False,
+    poll: Annotated[float, typer.Option(metavar="SECONDS", help="How often to check for a new bundle.")] = 2.0,
+    wait: Annotated[
+        bool,
+        typer.Option(
+            "--wait", help="Start even if there is no valid bundle yet. `/readyz` returns 503 until there is."
+        ),
+    ] = False,
 ) -> None:
-    """Score requests over HTTP, and take up each new export without a restart."""
+    """Serve a bundle over HTTP.
+
+    Send requests to `POST /score`. When `export` replaces the bundle, the server loads the new one without a restart.
+    On SIGTERM or Ctrl-C it finishes its requests and exits with 0. It needs the `serve` extra.
+    """
     funnelrank.serve(
         bundle, host=host, port=port, workers=workers, token_file=token_file, no_token=no_token, poll=poll, wait=wait
     )

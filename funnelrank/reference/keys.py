@@ -1,30 +1,17 @@
-"""The job file's JSON Schema and its reference page: `python -m funnelrank.job.reference docs` writes both."""
+"""The JSON Schema of a job file or a recipe, and the tables of its keys."""
 
-import argparse
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from funnelrank.job.schema import Job
 from funnelrank.job.section import JsonSchema, Section
 from funnelrank.job.syntax import inline
+from funnelrank.reference.markdown import link, split_default, table
 
-COMMAND = "python -m funnelrank.job.reference docs"
-_INTRODUCTION = f"""\
-# Job file reference
-
-<!-- Do not edit: `{COMMAND}` writes this page from funnelrank/job/. -->
-
-Every key of a job file. [The job file](job-file.md) has the syntax, the overrides and the limits.
-In a heading, `NAME` is a name of yours and `[]` is an item of a list.
-A [resumed run](cluster.md#resume-and-resize) keeps its own settings where `train` and `embeddings` leave them out.
-"""
 _NULL = {"type": "null"}
-_TYPES = {"string": "text", "object": "mapping", "array": "list"}
+_TYPES = {"string": "text", "object": "mapping", "array": "list", "date-time": "date"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
@@ -43,21 +30,28 @@ class _Generator(GenerateJsonSchema):
         return False
 
 
-def documents() -> dict[str, str]:
-    """Each generated file's text, by its name."""
-    schema = {"$schema": _Generator.schema_dialect, **Job.model_json_schema(schema_generator=_Generator)}
-    return {"job.schema.json": json.dumps(schema, indent=1) + "\n", "job-reference.md": _Page(schema).text()}
+def json_schema(root: type[Section]) -> JsonSchema:
+    return {"$schema": _Generator.schema_dialect, **root.model_json_schema(schema_generator=_Generator)}
 
 
-class _Page:
-    def __init__(self, schema: JsonSchema) -> None:
-        self._schemas = {"Job": schema, **schema["$defs"]}
+def key_tables(root: type[Section]) -> Iterator[str]:
+    """A heading and a table for the root, and for each section under it."""
+    return _Tables(root).blocks()
+
+
+class _Tables:
+    def __init__(self, root: type[Section]) -> None:
+        schema = json_schema(root)
+        self._schemas = {root.__name__: schema, **schema["$defs"]}
         self._sections: dict[str, tuple[type[Section], str]] = {}
         """Each kind of section, with the first path that leads to it."""
-        self._find(Job, "")
+        self._find(root, "")
 
-    def text(self) -> str:
-        return "\n".join([_INTRODUCTION, *(line for each in self._sections.values() for line in self._table(*each))])
+    def blocks(self) -> Iterator[str]:
+        for name, (section, path) in self._sections.items():
+            yield f"{'###' if '.' in path.removesuffix('.NAME') else '##'} {f'`{path}`' if path else 'Top level'}"
+            yield self._schemas[name].get("description", "")
+            yield table(["Key", "Type", "Default", "Meaning"], self._rows(section))
 
     def _find(self, annotation: Any, path: str) -> None:
         if isinstance(annotation, type) and issubclass(annotation, Section):
@@ -68,14 +62,11 @@ class _Page:
             origin = getattr(annotation, "__origin__", None)
             self._find(inside, path + (".NAME" if origin is dict else "[]" if origin is list else ""))
 
-    def _table(self, section: type[Section], path: str) -> Iterator[str]:
-        yield f"{'###' if '.' in path.removesuffix('.NAME') else '##'} {f'`{path}`' if path else 'Top level'}\n"
-        yield "| Key | Type | Default | Meaning |\n|---|---|---|---|"
+    def _rows(self, section: type[Section]) -> Iterator[list[str]]:
         for name, field in section.model_fields.items():
             key = field.alias or name
-            kind = " or ".join(self._forms(self._schemas[section.__name__]["properties"][key]))
-            yield f"| `{key}` | {kind} | {' | '.join(_default_and_meaning(section, name, field))} |"
-        yield ""
+            forms = self._forms(self._schemas[section.__name__]["properties"][key])
+            yield [f"`{key}`", " or ".join(forms), *_default_and_meaning(section, name, field)]
 
     def _forms(self, schema: JsonSchema) -> list[str]:
         """Each way to write a value, in words."""
@@ -85,7 +76,7 @@ class _Page:
             return [self._link(schema["$ref"].rpartition("/")[2])]
         if values := schema.get("enum") or ([schema["const"]] if "const" in schema else None):
             return [", ".join(f"`{each}`" for each in values)]
-        if isinstance(kind := schema["type"], list):
+        if isinstance(kind := schema.get("format", schema["type"]), list):
             return [_TYPES.get(each) or each for each in kind]
         if isinstance(inside := schema.get("items") or schema.get("additionalProperties"), dict):
             forms = self._forms(inside)
@@ -105,28 +96,19 @@ class _Page:
     def _link(self, name: str) -> str:
         if name not in self._sections:
             return "any value"
-        anchor = "".join(each for each in self._sections[name][1].lower() if each.isalnum() or each == "_")
-        return f"[{name}](#{anchor})"
+        return link(name, self._sections[name][1])
 
 
 def _default_and_meaning(section: type[Section], name: str, field: FieldInfo) -> tuple[str, str]:
-    meaning, _, stated = " ".join((field.description or "").split()).partition(" Default: ")
+    meaning, stated = split_default(field.description or "")
     default = "required" if field.is_required() else ""
-    if not (field.is_required() or field.default_factory or field.default is None):
+    if not (field.is_required() or field.default_factory or isinstance(field.default, Section | None)):
         default = f"`{inline(field.default)}`"
     if section.choice and (defaults := section.choice.defaults_of(name)):
-        meaning += f" Only with `{section.choice.key}`: {', '.join(defaults)}."
+        meaning += f" Only for `{section.choice.key}` {', '.join(f'`{each}`' for each in defaults)}."
         takers: dict[str, list[str]] = {}
         for option, value in defaults.items():
             if value is not None:
                 takers.setdefault(f"`{inline(value)}`", []).append(option)
         default = "; ".join(f"{value} ({', '.join(by)})" if len(takers) > 1 else value for value, by in takers.items())
-    return stated.removesuffix(".") or default, meaning
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    for file, text in documents().items():
-        (folder / file).write_text(text, encoding="utf-8")
+    return stated or default, meaning
