@@ -21,7 +21,7 @@ class Diverged(Error):
 
 
 class Stopped(Error):
-    """SIGTERM or Ctrl-C stopped the work early. A training run saves a checkpoint first."""
+    """A signal stopped the work early. On SIGTERM or Ctrl-C, `train` saves a checkpoint first."""
 
     exit_code = 143
 

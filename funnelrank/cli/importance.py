@@ -1,7 +1,7 @@
 """The command that says which features matter."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich.filesize import decimal

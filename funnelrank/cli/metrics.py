@@ -54,7 +54,7 @@ def _as_lines(headings: list[str], lines: list[Line], columns: list[str]) -> Non
 
 def as_baseline(result: Mapping[str, Any], at: Sequence[int]) -> None:
     if "item" in result:
-        as_line(f"The prediction is the smoothed mean label of each {result['item']}:")
+        as_line(f"The smoothed mean of each {result['item']}:")
     as_metrics(result, at)
     if not (funnel := result.get("funnel")):
         return

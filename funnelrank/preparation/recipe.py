@@ -32,7 +32,7 @@ def _duration(value: object) -> timedelta:
 def _size(value: object) -> int:
     number, unit = _amount(value)
     if (size := int(number * _BYTES.get(unit.lower(), 0))) < _LEAST_MEMORY:
-        raise ValueError(f"must be 1GB or more, with its unit, as in 2GB; not {value!r}.")
+        raise ValueError(f"must be 1GB or more and have a unit, as in 2GB, but is {value!r}.")
     return size
 
 
@@ -50,7 +50,7 @@ def _share_or_moment(value: object) -> float | datetime:
     try:
         return _moment(value)
     except ValueError:
-        raise ValueError(f"must be a share such as 0.1, or a first day such as 2026-05-01; not {value!r}.") from None
+        raise ValueError(f"must be a share such as 0.1, or a first day such as 2026-05-01, but is {value!r}.") from None
 
 
 def _same_on_both_sides(value: object) -> object:
@@ -61,49 +61,102 @@ def _same_on_both_sides(value: object) -> object:
 
 Duration = Annotated[timedelta, BeforeValidator(_duration)]
 Names = Annotated[list[Name], OneOrMore]
-Pairs = Annotated[dict[Name, Name], Field(min_length=1), BeforeValidator(_same_on_both_sides)]
+Pairs = Annotated[
+    dict[Name, Name],
+    Field(min_length=1),
+    BeforeValidator(_same_on_both_sides, json_schema_input_type=str | list[str] | dict[str, str]),
+]
 """Each column of the events, and the other table's column that it must equal."""
 
 
 class Files(Source):
+    """A table is written as a path, a list of paths, or a mapping with these keys. The `table` of a join or an outcome
+    is written in the same way."""
+
+    path: Annotated[list[PathText], Field(min_length=1), OneOrMore]
+    """Files, folders or globs, on a disk or on S3. Files that end in `.csv`, `.tsv`, `.txt`, `.json`, `.jsonl` or
+    `.ndjson` are read as text, and may be compressed as `.gz` or `.zst`. Any other file is read as Parquet."""
     when: Name | None = None
+    """Keeps only the rows that meet a condition, such as `kind=view` or `rating>=4`. This lets one table hold both the
+    events and their outcomes."""
     text: Names = Field(default_factory=list)
+    """Columns to read as text, even if they look like numbers."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark in a text file. Set it if an error says that the numbers are ambiguous. Default: detected."""
     time_format: Name | None = None
+    """How the time columns that the recipe names are written: a [DuckDB
+    format](https://duckdb.org/docs/stable/sql/functions/dateformat) such as `'%d/%m/%Y'`; `seconds`, `milliseconds`,
+    `microseconds` or `nanoseconds` since 1970; or `spreadsheet` for serial day numbers. Default: detected."""
 
 
 TableFiles = Annotated[Files, short_for("path")]
 
 
 class Join(Section):
+    """A join adds columns, and never adds or drops a row. An event with no match gets nulls, and a repeated key is an
+    error."""
+
     table: TableFiles
+    """The table to add columns from."""
     by: Pairs
+    """The column or columns to match on. If the names differ, map the events' column to this table's, as in
+    `{item_id: id}`."""
     as_of: Name | None = None
+    """The table's column with the time from which each row is valid. An event gets the latest row at or before its own
+    time. Set it for a table that changes, such as prices, or old events will see today's values."""
     columns: Names | None = None
+    """The columns to add. If a name is already taken, it is prefixed with the table's name. Default: all the other
+    columns."""
 
 
 class Outcome(Section):
+    """An outcome adds a label column called `NAME`. Each row of its table is credited to the last matching event at or
+    before it."""
+
     table: TableFiles
+    """The table of outcomes, such as clicks or orders."""
     by: Pairs
+    """The column or columns to match on. If the names differ, map the events' column to this table's, as in
+    `{item_id: id}`."""
     time: Name
+    """The table's column with the time of each outcome."""
     within: Duration
+    """How long after an event its outcome may happen: a number followed by `s`, `m`, `h`, `d` or `w`, such as `30m`.
+    The label is null until this window has closed."""
     sum: Name | None = None
+    """A column to add up over each event's outcomes. With `sum: amount`, the outcome `order` also gives the label
+    `order_amount`."""
 
 
 class History(Section):
+    """A history adds a list column called `NAME`. It holds only what was known strictly before the row's time."""
+
     of: Name
+    """The column whose earlier values are listed, such as `item_id`."""
     by: Annotated[Names, Field(min_length=1)]
+    """The column or columns that say whose history it is, such as `user_id`."""
     when: Name | None = None
+    """Which events are listed: an outcome's name, or a condition on the events such as `is_click` or `rating>=4`.
+    Default: every event."""
     length: Annotated[int, Field(ge=1, le=4096)] = 50
+    """How many of the latest items are kept. They are written oldest first."""
     time: Name | None = None
+    """The events' column with the time at which each item became known. A history needs `time` or `delay` if `when` is
+    a condition, or if `of` is not a key column, which is one named in a `by` or in `request`. Default: the time of the
+    outcome, or else of the event."""
     delay: Duration | None = None
+    """A wait that is added to that time. Use `10m` if your service learns of a click ten minutes late, and `0s` for a
+    value that is known at the event's time."""
 
 
 class Split(Section):
-    """Each is a share of the rows, or its first moment. One that is left out gets no rows."""
+    """Give two shares or two dates. A part that is left out gets no rows. Rows with the same time stay in one part."""
 
     valid: Annotated[float | datetime, BeforeValidator(_share_or_moment)] = 0.0
+    """The share of the rows for validation, which come just before the test rows, or their first day, such as
+    `2026-05-25`."""
     test: Annotated[float | datetime, BeforeValidator(_share_or_moment)] = 0.0
+    """The share of the latest rows for testing, or their first day."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -113,21 +166,38 @@ class Split(Section):
         if isinstance(valid, float) and isinstance(test, float) and valid + test >= 1:
             raise ValueError("leaves no rows to train on. Lower the shares.")
         if isinstance(valid, datetime) and isinstance(test, datetime) and valid >= test:
-            raise Mistake("test", "must begin after valid does.")
+            raise Mistake("test", "must be a later date than valid.")
         return self
 
 
 class Recipe(Section):
     events: TableFiles
+    """The table of impressions. Each of its rows becomes one row of the log."""
     time: Name | None = None
+    """The column with each event's time. A time with no zone is read as UTC. The log gains the columns `hour` (0 to 23)
+    and `weekday` (Monday is 1). Without `time` there can be no outcomes, histories or daily partitions, and rows are
+    held out at random."""
     request: Names | None = None
+    """The column or columns that identify a request. A request's rows stay adjacent, in the part and the day where it
+    began. A request that lasts over a day is an error. Default: `request_id`, if that column exists."""
     join: Annotated[list[Join], OneOrMore] = Field(default_factory=list)
+    """Tables whose columns are added to the events. Joins come first, so outcomes and histories can use the joined
+    columns."""
     outcomes: dict[Name, Outcome] = Field(default_factory=dict)
+    """Labels that come from later events, such as clicks and orders, by name."""
     until: Annotated[datetime, BeforeValidator(_moment)] | None = None
+    """The date or time up to which the outcome tables are complete. A label whose window ends later is null. Default:
+    for each outcome, the last time in its table or in the events, whichever is later."""
     histories: dict[Name, History] = Field(default_factory=dict)
+    """Lists of earlier items, such as a user's last clicks, by name."""
     split: Split = Split(valid=0.1, test=0.1)
+    """Which of the latest rows go to `valid` and `test`. `{}` holds nothing out. Default: `{valid: 0.1, test: 0.1}`."""
     out: PathText
-    memory: Annotated[int, BeforeValidator(_size)] | None = None
+    """The folder or `s3://` URI to write to. It must be new, empty, or an earlier output of `prepare`, which is
+    replaced."""
+    memory: Annotated[int, BeforeValidator(_size, json_schema_input_type=str)] | None = None
+    """The memory that the process may use, such as `2GB`. The minimum is `1GB`. Default: the machine's or the
+    container's memory."""
 
     @property
     def tables(self) -> dict[str, Files]:

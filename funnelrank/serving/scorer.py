@@ -20,11 +20,20 @@ from funnelrank.storage import locate
 
 Rows: TypeAlias = pa.Table | pa.RecordBatch | list[Record]
 Observer = Callable[[Batch, list[np.ndarray]], None]
-"""Is shown each batch that is scored, with its outputs."""
+"""Called with each scored batch and its outputs."""
 
 
 class Scorer:
-    """Scores candidates with a bundle that `export` wrote. Any number of threads can share one."""
+    """Scores candidates with a bundle that `export` wrote, without PyTorch.
+
+    ```python
+    scorer = funnelrank.Scorer.load("bundle")
+    scores = scorer.score([{"item_id": 101}, {"item_id": 102}], context={"user_id": 7})
+    ```
+
+    Any number of threads can share a `Scorer`, and each call runs on the CPU in the calling thread. A `Scorer` never
+    changes: to use a new bundle, load another.
+    """
 
     def __init__(self, model: ServedModel, observer: Observer | None = None) -> None:
         """Use `Scorer.load`."""
@@ -34,31 +43,52 @@ class Scorer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Scorer":
-        """Checks the bundle's files as it copies them, so nothing that is done to its folder afterwards matters."""
+        """Loads a bundle from a folder or an `s3://` URI, and returns a `Scorer`.
+
+        It copies the bundle to `TMPDIR` and verifies the copy, so later changes to the folder do not affect the
+        `Scorer`. During an export, it loads either the old bundle or the new one. Processes that fork after `load`
+        share the tables. It raises `UserError` if the bundle is damaged, incomplete or of a later format.
+        """
         return cls(load_model(locate(path)))
 
     @property
     def schema(self) -> dict[str, Any]:
-        """The columns that it reads, under `inputs`, and those that it returns, under `outputs`."""
+        """A dict of the columns that the model reads and returns:
+
+        - `inputs`: for each column, its `type` (`"integer"`, `"text"`, `"number"` or `"time"`), whether it is a `list`,
+          a vector's `length`, whether it is `required`, and an `example` value.
+        - `outputs`: the names of the columns that `score` returns.
+        """
         return self._model.description.columns()
 
     @property
     def info(self) -> dict[str, Any]:
-        """The bundle's `id`, and its `run`, `step`, `data`, `time` and `release`."""
+        """A dict that says where the bundle came from.
+
+        It has the bundle's `id`, the `run`, `step` and training `data` of the model, the `time` of the export, and the
+        `release` of funnelrank. In a bundle of format version 1, all but `id` and `step` are `None`.
+        """
         return self._model.description.info(self._model.id)
 
     def score(self, candidates: Any, context: Mapping[str, Any] | None = None) -> pa.Table:
-        """The prediction columns, in the candidates' order.
+        """Scores candidates, and returns an Arrow table with a row for each, in the same order.
 
-        `candidates` is an Arrow table, a data frame, a list of dicts or a dict of lists. `context` has the columns
-        that are the same for all of them, such as the user's.
+        `candidates` is an Arrow table or record batch, a pandas or Polars data frame, a list of dicts, or a dict of
+        lists. `context` is a dict of the columns that are the same for every candidate, such as the user's. They are
+        encoded only once. A column may not be in both.
+
+        Pass the features as they were logged, and any columns of `score.side`. Labels, bias features and `optional`
+        features may be absent, and other columns are ignored. `None` and NaN are missing values.
+
+        The result has the float32 `pred_*` columns, and `score` if the run was fused. If a value cannot be read, it
+        raises a `UserError` that names the candidate and the column.
         """
         model = self._model
         scored: list[pa.RecordBatch] = []
         for batch in self._batches(candidates, context):
             if not (finite := np.isfinite(outputs := model.outputs(batch))).all():
                 at = len(scored) * ROWS_AT_ONCE + finite.all(0).argmin()
-                raise UserError(f"candidates[{at}]: its prediction is not finite. Look in it for an extreme value.")
+                raise UserError(f"candidates[{at}]: its prediction is not finite. Check it for an extreme value.")
             scored.append(pa.record_batch(outputs, schema=model.schema))
             if self._observer:
                 self._observer(batch, outputs)

@@ -1,1 +1,1 @@
-"""Searches a job's settings. Alone imports Optuna."""
+"""Searches a job's settings. Only this package imports Optuna."""

@@ -1,4 +1,4 @@
-"""Runs the trials, and calls a winner."""
+"""Runs the trials, and picks a winner."""
 
 import logging
 import math
@@ -47,25 +47,25 @@ class Search:
         for number in range(count + 1):
             if number == len(trials):
                 if (chosen := self._propose(number) if number else {}) is None:
-                    log.info("No choice is left to try.")
+                    log.info("Every combination of the choices has been tried.")
                     return
                 trials.append(Trial(number, chosen))
                 self.trials.save()
             if (trial := trials[number]).state == "running":
-                settings = " ".join(self.space.overrides(trial.chosen)) or "the job as it is"
+                settings = " ".join(self.space.overrides(trial.chosen)) or "the unchanged job"
                 log.info("Trial %d of %d: %s", number, count, settings)
-                self._carry_out(trial)
+                self._run_trial(trial)
                 self.trials.save()
                 log.info("Trial %d: %s; %s %s", number, trial.state, self.metric, trial.score)
 
     def winner(self, seeds: int) -> Trial:
         """The best of many trials is partly lucky. So it must beat the job again, with each of some new seeds."""
-        own, *others = self.trials.all
+        original, *others = self.trials.all
         complete = sorted(
             (each for each in others if each.state == "complete"), key=lambda each: -self._gain(each.score)
         )
-        finalists = [each for each in complete[:_FINALISTS] if self._gain(each.score) > self._gain(own.score)]
-        for trial in [own, *finalists] if finalists else ():
+        finalists = [each for each in complete[:_FINALISTS] if self._gain(each.score) > self._gain(original.score)]
+        for trial in [original, *finalists] if finalists else ():
             while len(trial.repeats) < seeds:
                 log.info("Trial %d again, with new seed %d of %d.", trial.number, len(trial.repeats) + 1, seeds)
                 try:
@@ -76,17 +76,17 @@ class Search:
         proven = [
             each
             for each in finalists
-            if all(self._gain(new) > self._gain(old) for new, old in zip(each.repeats, own.repeats, strict=False))
+            if all(self._gain(new) > self._gain(old) for new, old in zip(each.repeats, original.repeats, strict=False))
         ]
-        if not proven and own.state == "diverged":
-            raise Error("The job diverges, and so did the trials. Search lower learning rates, with another --out.")
-        return max(proven, key=lambda each: statistics.fmean(map(self._gain, each.repeats)), default=own)
+        if not proven and original.state == "diverged":
+            raise Error("The job diverged, and no trial did better. Search lower learning rates, with another --out.")
+        return max(proven, key=lambda each: statistics.fmean(map(self._gain, each.repeats)), default=original)
 
     def _gain(self, score: float | None) -> float:
         return -math.inf if score is None else self._sign * score
 
-    def _carry_out(self, trial: Trial) -> None:
-        """A run that goes on from its checkpoint equals an unbroken one. So it pauses after 1, 2, 4… epochs."""
+    def _run_trial(self, trial: Trial) -> None:
+        """Pauses after 1, 2, 4… epochs to consider pruning. A resumed run equals an uninterrupted one."""
         values = self.job_of(trial)
         try:
             epochs = load_job(values).train.epochs
@@ -104,7 +104,9 @@ class Search:
                     trial.state = "diverged"
                     return
                 if score is None:
-                    raise UserError(f"train.validate.metric: {self.metric} is undefined on data.valid. Name another.")
+                    raise UserError(
+                        f"train.validate.metric: {self.metric} is undefined on data.valid. Use another metric."
+                    )
                 trial.scores[str(pause)] = score
                 self.trials.save()
             if pause < epochs and can_be_pruned and self._is_poor(trial):
@@ -113,7 +115,7 @@ class Search:
         trial.state = "complete"
 
     def _study(self, seed: int) -> optuna.Study:
-        """Made anew from the record each time, so that a search which was killed goes on as an unbroken one."""
+        """Rebuilt from the record each time, so that a resumed search chooses as an uninterrupted one would."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         study = optuna.create_study(
             direction="maximize",
@@ -135,7 +137,7 @@ class Search:
         return study
 
     def _propose(self, number: int) -> dict[str, Any] | None:
-        """Never the same job twice. Where the sampler keeps to what it has tried, the next draws are random."""
+        """Settings that no trial has had. If the sampler repeats itself, the next draws are random."""
         study = self._study(seed := derive_seed(self._job.run.seed, "tune", number))
         for draw in range(_DRAWS):
             chosen = self.space.rounded(study.ask(self.space.searched).params)

@@ -21,7 +21,7 @@ _USUAL = (
     "model.dropout=0.0,0.1,0.3",
 )
 # These choose the rows or the metric that trials are judged by.
-_YARDSTICK = re.compile(
+_EVALUATION_KEYS = re.compile(
     r"data(\.(valid.*|weight|group|request))?|train(\.validate(\.(metric|max_rows))?)?"
     r"|tasks(\..*\.(label|where|given).*)?"
 )
@@ -51,7 +51,7 @@ class Space:
 
 
 def parse(arguments: Iterable[str]) -> tuple[list[str], dict[str, BaseDistribution]]:
-    """Those with one value, which are plain overrides; and those to search."""
+    """Splits the arguments into plain overrides, which have one value, and keys to search."""
     fixed, searched = [], {}
     for argument in arguments:
         key, _, text = argument.partition("=")
@@ -102,21 +102,21 @@ def _ends(among: Any) -> list[str]:
 
 
 def _check(values: dict[str, Any], job: Job, key: str, among: BaseDistribution, others: list[str]) -> None:
-    """Each choice must make a job: alone, or with one of the `others`, as `levels` does with `sharing=ple`."""
+    """Each choice must give a valid job: alone, or with one of the `others`, as `levels` does with `sharing=ple`."""
     if key in _OF_EACH_TRIAL:
-        raise UserError(f"{key}: each trial has its own, so it cannot be searched. Give it one value.")
+        raise UserError(f"{key}: tune sets this key for each trial, so it cannot be searched. Give it one value.")
     changes_the_loss = key.startswith("tasks.") and job.train.validation.metric == "loss"
     changes_the_rows = key.startswith("data.train") and job.data.held_out_share
-    if changes_the_loss or changes_the_rows or _YARDSTICK.fullmatch(key):
-        cure = "Judge by a task's own metric, as in train.validate.metric=click.auc." if changes_the_loss else ""
-        raise UserError(f"{key}: changes what trials are judged by, so they could not be compared. {cure}".strip())
+    if changes_the_loss or changes_the_rows or _EVALUATION_KEYS.fullmatch(key):
+        fix = "Use a task's metric, as in train.validate.metric=click.auc." if changes_the_loss else ""
+        raise UserError(f"{key}: changes how trials are measured, so they could not be compared. {fix}".strip())
     for value in _ends(among):
-        refusals = []
-        for company in ([], *([each] for each in others)):
+        errors = []
+        for combined in ([], *([each] for each in others)):
             try:
-                load_job(values, [*company, f"{key}={value}"])
+                load_job(values, [*combined, f"{key}={value}"])
                 break
             except UserError as error:
-                refusals.append(error)
+                errors.append(error)
         else:
-            raise UserError(f"{key}={value}: {refusals[0]}")
+            raise UserError(f"{key}={value}: {errors[0]}")

@@ -1,4 +1,4 @@
-"""The record of a search. It is one document, so it can lie on S3, and a kill loses nothing."""
+"""The record of a search. It is one document, so it can be stored on S3, and a kill loses nothing."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -15,12 +15,12 @@ _FORMAT = Format()
 class Trial:
     number: int
     chosen: dict[str, Any]
-    """Trial 0 is the job as it is, and has chosen nothing."""
+    """Empty for trial 0, the unchanged job."""
     state: Literal["running", "complete", "pruned", "diverged", "invalid"] = "running"
     scores: dict[str, float] = field(default_factory=dict)
     """The best validation so far, after each number of epochs at which it paused."""
     repeats: list[float | None] = field(default_factory=list)
-    """Its score with each further seed. None has diverged."""
+    """Its score with each further seed, or None where the run diverged."""
 
     @property
     def score(self) -> float | None:

@@ -35,23 +35,34 @@ def baseline(
     kind: Kind = "xgboost",
     at: Iterable[int] = (),
 ) -> dict[str, Any]:
-    """Fits a simple model to a job, and measures it on `data`, or else on `data.valid`. It writes nothing.
+    """Fits a simple model to a job, and measures it on `data`, or on the job's `data.valid` by default.
 
-    Returns `{"rows": N, "tasks": {task: {metric: value}}}`, as `evaluate` does. `xgboost` has trees for each task.
-    `funnel` adds `"funnel"`: a single model for the last step of a chain. `popularity` is each item's smoothed mean.
+    `kind` is `"xgboost"`, `"funnel"` or `"popularity"`. `at` lists more values of K, as in `evaluate`. Nothing is
+    written.
+
+    Returns `{"rows": N, "tasks": {TASK: {METRIC: VALUE}}}`, as `evaluate` does. With `"popularity"`, `"item"` names the
+    item column. With `"funnel"`, if a binary task has a `given` and happens in the training rows, `"funnel"` has these
+    keys:
+
+    - `task`: the last step of the funnel, which the single model predicts.
+    - `ratios`: the chosen number of negatives per positive, among rows where the parent did not happen (`no_parent`)
+      and where only the parent happened (`parent_only`).
+    - `auc`, `gauc`: the chosen model's metrics on the measured rows where the parent happened.
+    - `joint_auc`, `joint_gauc`: its metrics on all measured rows.
+    - `grid`: each pair of `ratios` that was tried, with its `auc` and `joint_auc` on the validation rows.
     """
     if kind not in get_args(Kind):
         raise UserError(f'--kind: "{kind}" is not a baseline. {nearest(kind, get_args(Kind))}')
     cutoffs = checked_cutoffs(at)
     loaded = load_job(job, overrides)
     if data is None and not loaded.data.valid:
-        raise UserError("The baseline has no rows to be measured on. Give --data DATA, or set data.valid in the job.")
+        raise UserError("The baseline has no rows to be measured on. Pass --data DATA, or set data.valid in the job.")
     train, valid = scan_valid(loaded.data, scan(loaded.data.train, "data.train"))
     enforce(list(shared_files(train, valid)) if valid else [])
     key, measured = ("data.valid", valid) if data is None else ("--data", scan_data(data))
     assert measured
     if measured.files_also_in(train):
-        log.warning("%s shares files with data.train, so the metrics flatter the baseline. Use other rows.", key)
+        log.warning("%s shares files with data.train, so the metrics are too optimistic. Use other rows.", key)
     model, encoder = (
         _popularity(loaded, train, measured, key)
         if kind == "popularity"
@@ -67,7 +78,7 @@ def baseline(
 
 def _popularity(job: Job, train: Manifest, measured: Manifest, key: str) -> tuple[Popularity, Encoder]:
     if not (item := item_column(job, train)):
-        raise UserError("--kind popularity: no feature is known to be the item. Name its column: data.item=COLUMN.")
+        raise UserError("--kind popularity: cannot tell which feature is the item. Name its column: data.item=COLUMN.")
     for manifest in (train, measured):
         require_columns(manifest, {item: "data.item"}, optional=[item])
     measuring = replace(checked_encoder(job, NO_FEATURES, measured, key), keys=[item])
@@ -83,25 +94,25 @@ def fit_trees(
     serving: bool = False,
     with_funnel: bool = False,
 ) -> tuple[Baseline, Encoder]:
-    """The fitted trees, none of whose choices were made on `measured`; and an encoder for those rows."""
+    """The fitted trees and an encoder for `measured`. Those rows are never used to choose among models."""
     loaded = _without_leaves(job)
     import_xgboost("baseline")
     encoding = fit_encoding(loaded, train)
     measuring = checked_encoder(loaded, encoding, measured, key, serving)
     encoder = Encoder(encoding, loaded.graph, loaded.data.weight)
     if valid and not measured.files_also_in(valid):
-        log.info("Choosing on data.valid, and measuring on %s.", key)
-        choosing = sampled_rows(checked_encoder(loaded, encoding, valid, "data.valid"), valid)
+        log.info("Validating on data.valid, and measuring on %s.", key)
+        validation = sampled_rows(checked_encoder(loaded, encoding, valid, "data.valid"), valid)
         training = training_rows(encoder, train)
     else:
-        log.info("Choosing on a tenth of the training rows, and measuring on %s.", key)
+        log.info("Validating on a tenth of the training rows, and measuring on %s.", key)
         seed = derive_seed(loaded.run.seed, "baseline", "held out")
-        training, choosing = hold_out(training_rows(encoder, train), seed)
-    return fit_baseline(loaded, encoder, training, choosing, with_funnel=with_funnel), measuring
+        training, validation = hold_out(training_rows(encoder, train), seed)
+    return fit_baseline(loaded, encoder, training, validation, with_funnel=with_funnel), measuring
 
 
 def _without_leaves(job: Job) -> Job:
     kept = {name: feature for name, feature in job.features.items() if feature.type != "leaves"}
     for name in sorted(job.features.keys() - kept.keys()):
-        log.info("features.%s is left out: the baseline reads what those trees would read.", name)
+        log.info("features.%s is left out: the baseline already reads the inputs of its trees.", name)
     return job.model_copy(update={"features": kept})

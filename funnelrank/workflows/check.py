@@ -9,11 +9,19 @@ from funnelrank.launch.allocator import keep_freed_memory
 
 
 def check(job: JobLike, overrides: Iterable[str] = (), *, speed: bool = False) -> dict[str, Any]:
-    """Finds what would spoil a run, from every footer and a bounded sample. It writes nothing.
+    """Checks a job and its data for problems, without training.
 
-    Returns `{"data": …, "funnel": …, "findings": [{"level", "kind", "message"}]}`, the worst finding first.
-    With `speed` it also streams the data with no model: `"speed"` has one worker's `rows_per_second`, or is None
-    after an error. Only a mistake in the job itself is raised.
+    It reads every Parquet footer and a sample of the rows, and writes nothing. A mistake in the job file raises
+    `UserError`, but problems in the data are returned as findings.
+
+    Returns a dict with these keys:
+
+    - `data`: the `files` and `rows` of `train` and of `valid`, and how many rows were `sampled`.
+    - `funnel`: for each task, its `given`, and its `rows`, `events`, `mean` and `orphans` in the sample.
+    - `findings`: a list of `{"level", "kind", "message"}`, worst first. `level` is `"error"` if `train` would reject
+      the job, and otherwise `"warning"`.
+    - `speed`, only with `speed=True`: `{"rows_per_second", "rows", "seconds", "threads"}` for one worker that reads the
+      data with no model. Rows are counted after negative sampling. It is `None` if a finding is an error.
     """
     if speed:
         keep_freed_memory()  # as a worker does

@@ -36,13 +36,33 @@ def compare(
     margin: float | None = None,
     allow_drop: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Measures two models on rows that neither has used. Each is a run, a bundle, or a job file for its baseline.
+    """Compares two models on rows that neither was trained or fused on.
 
-    Returns `{"passed", "reasons", "rows", "seesaw", "tasks": {task: {"verdict", metric: {"old", "new", "difference",
-    "interval", "margin", "verdict", "decides"}}}}`, and the like under `"score"` if `new` has one. A difference counts
-    once it is beyond the noise of the rows and of retraining. `margin`, a share of the old value, replaces the latter.
-    `allow_drop` names columns, or tasks, that `new` may lack. `by` names a column, and adds `"slices"`: the same for
-    each of its values.
+    `old` and `new` are each a run, a bundle, or a job file for its XGBoost baseline. A difference counts only if it
+    exceeds the noise of the test rows and of retraining. `margin` replaces the estimate of the second with a share of
+    the old value, but never narrows the margin for calibration. `allow_drop` names output columns or tasks that `new`
+    may lack. `by` names a column to slice the results by.
+
+    Returns a dict with these keys:
+
+    - `passed`: whether `new` passes the gate. `reasons` lists each reason to reject it. If a task has too few rows for
+      a verdict, `passed` is false even with no reason.
+    - `tasks`: for each task, its `verdict` and a comparison for each metric. The task's verdict is `"worse"` if any
+      deciding metric is worse, else `"better"` if any is better, else `"same"`. It is `None` with too few rows.
+    - `score`: the same for the ranking score, if `new` has one.
+    - `seesaw`: whether one task is better while another is worse.
+    - `rows`, `group`, `margin`: the number of rows, the column that they were resampled by, and the `margin` argument.
+    - `by`, `slices`, only with `by`: the results for each `value` of that column. Slices never affect `passed`.
+
+    Each metric's comparison has these keys:
+
+    - `old`, `new`, `difference`: the two values, and new minus old.
+    - `interval`: the 95% interval of the difference, from its `standard_error` and `degrees_of_freedom`. It is `None`
+      with fewer than ten groups, or ten rows if there are no groups. A metric within lists needs ten lists that hold
+      different labels.
+    - `margin`: how large a change must be to count.
+    - `verdict`: `"better"`, `"worse"` or `"same"`.
+    - `decides`: whether the gate uses this metric.
     """
     if margin is not None and not 0 <= margin < 1:
         raise UserError(f"--margin: is {margin}, but must be a share from 0 up to 1, such as 0.001 for 0.1%.")
@@ -68,17 +88,17 @@ def compare(
 
 
 def _dropped(old: Contender, new: Contender, common: list[Output], allowed: set[str]) -> Iterator[str]:
-    cure = "If that is meant, say --allow-drop"
+    fix = "If that is intended, pass --allow-drop"
     if old.fusion and not new.fusion and SCORE not in allowed:
-        yield f"OLD serves a score, and NEW has none. Run `funnelrank fuse` on it. {cure} {SCORE}."
+        yield f"OLD serves a score, and NEW has none. Run `funnelrank fuse` on NEW. {fix} {SCORE}."
     for each in old.graph.outputs:
         if each not in common and not {each.column, each.task} & allowed:
-            loss = "NEW's is for another label" if each in new.graph.outputs else "NEW does not"
-            yield f"OLD serves {each.column}, and {loss}. {cure} {each.column}."
+            loss = "NEW's column of that name predicts another label" if each in new.graph.outputs else "NEW does not"
+            yield f"OLD serves {each.column}, and {loss}. {fix} {each.column}."
 
 
 def _common_outputs(old: Contender, new: Contender) -> list[Output]:
-    """A name is not enough: a model must not be judged on a label that it was never meant to predict."""
+    """The outputs of tasks with the same name and definition in both, so no model is judged on a foreign label."""
     before, after = (dict.fromkeys(each.task for each in model.graph.outputs) for model in (old, new))
     common = [name for name in after if name in before and _meaning(old.graph, name) == _meaning(new.graph, name)]
     if not common:
@@ -96,12 +116,12 @@ def _meaning(graph: TaskGraph, name: str) -> list[object]:
 
 
 def _predictions(model: Contender, data: DataLike, outputs: list[Output], file: str) -> Reader:
-    """They wait on disk, since the rows are read twice and the models need not fit in memory together."""
+    """Predictions are kept on disk, since the rows are read twice and the models need not fit in memory together."""
 
     def finite(rows: pa.RecordBatch) -> pa.RecordBatch:
         for name in rows.schema.names:
             if not np.isfinite(rows[name].to_numpy(zero_copy_only=False)).all():
-                raise UserError(f"{model.place}: gives a {name} that is not finite. Train it again.")
+                raise UserError(f"{model.place}: predicts a value of {name} that is not finite. Train the model again.")
         return rows
 
     model.predict(data, file)
@@ -110,7 +130,7 @@ def _predictions(model: Contender, data: DataLike, outputs: list[Output], file: 
 
 def _paired(encoder: Encoder, manifest: Manifest, predicted: list[Reader]) -> Iterator[Paired]:
     if any(each.manifest.rows != manifest.rows for each in predicted):
-        raise UserError("DATA: changed while it was being read. Use data that is complete.")
+        raise UserError("DATA: the files changed while they were being read. Run again when they are complete.")
     streams = [Rows(each.read(each.manifest.pieces())) for each in predicted]
     for chunk in encoder.reader(manifest).read(manifest.pieces()):
         tables = (pa.concat_batches(stream.take(len(chunk))) for stream in streams)

@@ -40,7 +40,7 @@ class Contender:
 
     @property
     def goals(self) -> set[tuple[str, bool]]:
-        """The labels that its score is meant to rank by. A score that does not say has the default ones."""
+        """The labels that its score is meant to rank by: the default ones, if the score names no metrics."""
         if not self.fusion:
             return set()
         named: Sequence[Metric | Output] = [*map(Metric.parse, self.fusion.metrics)] or Score().goals(self.graph)
@@ -50,8 +50,8 @@ class Contender:
 def contender(where: PathLike, key: str, measured: Manifest) -> Contender:
     """Loads no weights. A model that was trained or fused on any of `measured` is refused."""
     found = _contender(where, key)
-    require_unseen(measured, found.lineage.files, f"{key} was trained on", "it")
-    require_unseen(measured, found.fusion.files if found.fusion else (), f"{key} was fused on", "it")
+    require_unseen(measured, found.lineage.files, f"{key} was trained on")
+    require_unseen(measured, found.fusion.files if found.fusion else (), f"{key} was fused on")
     return found
 
 

@@ -8,6 +8,9 @@ from funnelrank.storage import locate
 
 
 def describe(bundle: str | os.PathLike[str]) -> dict[str, Any]:
-    """A bundle's `Scorer.info`, under `bundle`, and its `Scorer.schema`. It does not read the tables."""
+    """Returns a bundle's origin, input columns and output columns, without reading its tables.
+
+    The result has `Scorer.info` under `bundle`, and the `inputs` and `outputs` of `Scorer.schema`.
+    """
     bundle_id, described = describe_bundle(locate(bundle))
     return {"bundle": described.info(bundle_id), **described.columns()}

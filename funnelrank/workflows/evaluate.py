@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from funnelrank.errors import UserError
 from funnelrank.evaluation.metrics import Metrics, Split, one_class_warnings
 from funnelrank.evaluation.seen import Seen
 from funnelrank.evaluation.slices import Slices
@@ -26,6 +25,7 @@ from funnelrank.workflows.held_out import (
     checked_encoder,
     if_present,
     job_for_scoring,
+    require_no_overrides,
     scan_data,
     with_logged_columns,
 )
@@ -45,23 +45,27 @@ def evaluate(
     by: str | None = None,
     at: Iterable[int] = (),
 ) -> dict[str, Any]:
-    """The metrics of a bundle, or of a run's best checkpoint: `{"rows": N, "tasks": {task: {metric: value}}}`.
+    """Measures a run's best checkpoint, or a bundle, on labelled data.
 
-    A run also has its `"loss"`, and a fused model its `"score"` against each task. `"seen"` has the same for the users
-    and items that training did and did not see. `by` names a column, and adds `"slices"`: the same for each of its
-    values. `at` adds to the K of 10 in `ndcg@K`, `recall@K` and `hit@K`.
+    `run` can be a run or a bundle. A run's bias features have their logged values, unless `served` is true. `by` names
+    a column to slice the results by. `at` lists values of K for `ndcg@K`, `recall@K` and `hit@K`, in addition to 10.
 
-    A run's bias features have their logged values or, with `served`, those that `predict` holds them at.
+    Returns a dict with these keys. A metric that is undefined is `None`.
+
+    - `rows`: the number of rows.
+    - `tasks`: `{TASK: {METRIC: VALUE}}`.
+    - `loss`, only for a run: the sum of the tasks' losses, each multiplied by its `weight`.
+    - `score`, only after `fuse`: `{TASK: {METRIC: VALUE}}` for how well the score ranks rows by each task's label.
+    - `seen`, if the model has a record of its users and items: `{COLUMN: {"seen", "unseen", "sampled"}}`. The first two
+      repeat the results for the values that training did and did not see. `sampled` is the share of values on record.
+    - `by`, `slices`, only with `by`: the results for each `value` of that column, which is text or `None`.
     """
     place, cutoffs = locate(run), checked_cutoffs(at)
-    if not is_bundle(place):
-        result = _of_run(RunFolder(place), data, overrides, served, by, cutoffs)
-    elif override := next(iter(overrides), None):
-        raise UserError(
-            f'"{override}": a bundle takes no overrides. For several files, give their folder, or a glob in quotes.'
-        )
-    else:
+    if is_bundle(place):
+        require_no_overrides(overrides)
         result = _of_bundle(place, scan_data(data), by, cutoffs)
+    else:
+        result = _of_run(RunFolder(place), data, overrides, served, by, cutoffs)
     for warning in [] if is_follower() else one_class_warnings(result):
         log.warning("%s", warning)
     return result
@@ -73,7 +77,7 @@ def _of_run(
     job = job_for_scoring(run, overrides)
 
     def prepare() -> Work[dict[str, Any]]:
-        run.checkpoints.best()  # a run with none is refused before any worker starts
+        run.checkpoints.best()  # rejects a run with no checkpoint before any worker starts
         manifest = scan_data(data)
         fusion = _measurable_fusion(run, manifest)
         encoder = replace(checked_encoder(job, run.encoding(), manifest, "DATA", served), side=side_columns(fusion))
@@ -85,13 +89,15 @@ def _of_run(
 
 
 def _measurable_fusion(run: RunFolder, data: Manifest) -> Fusion | None:
-    """The tasks can be measured without it."""
+    """None if the score is stale or lacks a side column, since the tasks can still be measured."""
     try:
         fusion = read_fusion(run, run.checkpoints.best())
     except StaleFusion as error:
         log.warning("The score is not measured. %s", error)
         return None
-    found = [if_present(each, data, "DATA", "(score.side), so it has no score") for each in side_columns(fusion)]
+    found = [
+        if_present(each, data, "DATA", "(score.side), so the score is not measured") for each in side_columns(fusion)
+    ]
     return fusion if all(found) else None
 
 

@@ -29,9 +29,18 @@ def export(
     tables: Precision = "float32",
     data: DataLike | None = None,
 ) -> dict[str, Any]:
-    """Writes what `Scorer` needs, from the run's best checkpoint. It replaces a bundle at `out` whole, or not at all.
+    """Exports a run's best checkpoint as a bundle at `out`.
 
-    With `data`, or with tables smaller than float32, `"auc"` in the result has the run's AUCs beside the bundle's.
+    A bundle that is already at `out` is replaced atomically. `tables` is `"float32"`, `"float16"` or `"int8"`. With
+    `data`, or with tables smaller than float32, the bundle's AUCs are compared with the run's. The default rows for
+    that are the job's `data.valid`, or else its `data.train`.
+
+    Returns a dict with these keys:
+
+    - `step`, `tables`, `bytes`: the checkpoint's step, the precision of the tables and the size of the bundle.
+    - `columns`: the output columns.
+    - `largest_difference`: the largest difference between the run's and the bundle's predictions in the self-check.
+    - `auc`: `{"TASK.METRIC": {"run", "bundle"}}`, or `None` if the AUCs were not compared.
     """
     folder, bundle = RunFolder(locate(run)), locate(out)
     job = job_for_scoring(folder, overrides)
@@ -43,7 +52,7 @@ def export(
         fusion, encoding = read_fusion(folder, folder.checkpoints.best()), folder.encoding()
         measured_on = None
         if data is not None or tables != "float32":
-            key, manifest = _own_data(job) if data is None else ("--data", scan_data(data))
+            key, manifest = _jobs_data(job) if data is None else ("--data", scan_data(data))
             measured_on = checked_encoder(job, encoding, manifest, key, serving=True), manifest
         if not find_spec("onnx"):
             raise UserError("export needs ONNX. Install it: pip install onnx")
@@ -52,7 +61,7 @@ def export(
     return launch(job.launch, prepare)
 
 
-def _own_data(job: Job) -> tuple[str, Manifest]:
+def _jobs_data(job: Job) -> tuple[str, Manifest]:
     key = "data.valid" if job.data.valid else "data.train"
     try:
         if isinstance(job.data.valid, list):
@@ -61,7 +70,7 @@ def _own_data(job: Job) -> tuple[str, Manifest]:
         return key, valid or train
     except UserError as error:
         raise UserError(
-            f"{error}\nThe cost of smaller tables is measured on these rows. Give others: --data DATA."
+            f"{error}\nexport reads these rows to measure the cost of smaller tables. To use others, pass --data DATA."
         ) from None
 
 

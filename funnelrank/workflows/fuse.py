@@ -34,21 +34,30 @@ _MOST_ROWS = 500_000
 
 
 def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Fits the job's `score` to held-out rows, and stores it with the run. `predict` and `export` then give it.
+    """Fits the job's `score` to held-out rows, and stores it in the run.
 
-    `data` is by default the run's own `data.valid`. Overrides may set `score.KEY=VALUE`. Returns the `weights` chosen,
-    the search's `curve`, and in `measured` the metrics of the score and of each prediction, on rows not fitted on.
+    `data` defaults to the run's `data.valid`, or to the share of `data.train` that the run held out. `overrides` may
+    also set keys of `score`. After this, `predict` and newly exported bundles return a `score` column.
+
+    Returns a dict with these keys:
+
+    - `score`: the `score` section, with its defaults filled in.
+    - `fitted_rows`, `measured_rows`: how many rows the score was fitted on, and how many others it was measured on.
+    - `weights`: the weight or power of each prediction, or `None` for `kind: model`.
+    - `curve`: each point of the search, as `{"weights", "metrics", "mean"}`.
+    - `measured`: the metrics of the score and of each prediction, on the measured rows.
+    - `calibration`: with `score.calibrate`, each task's calibration `before` and `after`.
     """
     folder = RunFolder(locate(run))
     job, score = _job_and_score(folder, list(overrides))
 
     def prepare() -> Work[dict[str, Any]]:
-        folder.checkpoints.best()  # a run with none is refused before any worker starts
+        folder.checkpoints.best()  # rejects a run with no checkpoint before any worker starts
         manifest = _validation_rows(folder, job) if data is None else scan_data(data)
         if score.kind == "model":
             import_xgboost("score.kind: model")
         if not manifest.side:
-            require_unseen(manifest, read_lineage(folder).files, f"{folder.root} was trained on", "the predictions")
+            require_unseen(manifest, read_lineage(folder).files, f"{folder.root} was trained on")
         encoder = replace(checked_encoder(job, folder.encoding(), manifest, "DATA", True), side=score.side or ())
         encoder.check(manifest)
         return partial(_work, Scoring(job, folder, encoder, manifest), score)
@@ -58,12 +67,15 @@ def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] =
 
 def _validation_rows(run: RunFolder, job: Job) -> Manifest:
     if not job.data.valid:
-        raise UserError(f"{run.root}: has no data.valid to fit the score to. Give DATA: rows that it did not train on.")
+        raise UserError(f"{run.root}: has no data.valid to fit the score to. Pass DATA that the run did not train on.")
     if not isinstance(job.data.valid, float):
         return scan(job.data.valid, "data.valid")
     train = scan(job.data.train, "data.train")
     if [each.fingerprint for each in train.files] != [each["fingerprint"] for each in run.files("train")]:
-        raise UserError(f"{run.root}: data.train has changed, so the rows that were held out are unknown. Give DATA.")
+        raise UserError(
+            f"{run.root}: data.train has changed, so the held-out rows cannot be found. Pass DATA that the run did "
+            "not train on."
+        )
     return train.split(job.data.valid)[1]
 
 

@@ -1,4 +1,4 @@
-"""What the verbs that read a run and some other data have in common."""
+"""What the commands that apply a trained model to data have in common."""
 
 import logging
 import os
@@ -24,6 +24,7 @@ PathLike = str | os.PathLike[str]
 DataLike = PathLike | Mapping[str, Any] | Sequence[PathLike | Mapping[str, Any]]
 """Whatever `data.train` can be."""
 _PLACEMENT_KEYS = ("launch.", "embeddings.placement=", "embeddings.sharding=")
+_SEVERAL_FILES = "For several files, give their folder, or a glob in quotes."
 
 
 def job_for_scoring(run: RunFolder, overrides: Iterable[str]) -> Job:
@@ -36,10 +37,15 @@ def job_for_scoring(run: RunFolder, overrides: Iterable[str]) -> Job:
         if not override.startswith(_PLACEMENT_KEYS):
             raise UserError(
                 f'"{override}": a trained run takes only launch.KEY=VALUE, embeddings.placement and '
-                "embeddings.sharding. For several files, give their folder, or a glob in quotes."
+                f"embeddings.sharding. {_SEVERAL_FILES}"
             )
     require_allowed_plugins(stored := run.job(), run.root)
     return load_job(stored.resolved() | {"launch": {}}, [*overrides, "embeddings.exchange=float32"])
+
+
+def require_no_overrides(overrides: Iterable[str]) -> None:
+    if given := list(overrides):
+        raise UserError(f'"{given[0]}": a bundle takes no overrides. {_SEVERAL_FILES}')
 
 
 def as_sources(data: DataLike) -> list[Source]:
@@ -50,18 +56,18 @@ def scan_data(data: DataLike, *, allow_empty: bool = False) -> Manifest:
     return scan(as_sources(data), "DATA", allow_empty=allow_empty)
 
 
-def require_unseen(data: Manifest, fingerprints: Iterable[str], use: str, flattered: str) -> None:
-    """By content, so that a copy of a file counts too. `use` is such as "RUN was trained on"."""
+def require_unseen(data: Manifest, fingerprints: Iterable[str], use: str) -> None:
+    """Compares by content, so a copy of a file counts too. `use` is a phrase such as "RUN was trained on"."""
     used = set(fingerprints)
     if shared := [str(each.location) for each in data.files if sum(each.groups) and each.fingerprint in used]:
         raise UserError(
-            f"DATA: {use} {listing(shared, most=2)}, or on a copy. Such rows flatter {flattered}. Give other rows, "
-            "such as a later day's."
+            f"DATA: {use} {listing(shared, most=2)}, or on a copy, so the results would be too optimistic. Use other "
+            "rows, such as a later day's."
         )
 
 
 def checked_cutoffs(at: Iterable[int]) -> list[int]:
-    """The default K, and those."""
+    """The default K and the values in `at`, sorted."""
     at = [at] if isinstance(at, int) else list(at)
     for each in at:
         if not (isinstance(each, Integral) and 0 < each < 10**9):
@@ -85,11 +91,11 @@ def checked_encoder(job: Job, encoding: Encoding, data: Manifest, key: str, serv
 
 
 def with_logged_columns(encoder: Encoder, named: LoggedColumns, data: Manifest, key: str) -> Encoder:
-    """The encoder, checked against the data, reading whichever of the weight, the group and the request that has."""
+    """The encoder, checked against the data. It reads the weight, group and request columns that the data has."""
     encoder = replace(
         encoder,
         weight=if_present(named.weight, data, key, "(data.weight), so each of its rows counts once"),
-        group=if_present(named.group, data, key, "(data.group), so it has no GAUC"),
+        group=if_present(named.group, data, key, "(data.group), so GAUC is not measured"),
         request=if_present(named.request, data, key, "(data.request), so nothing is measured within requests"),
     )
     encoder.check(data)

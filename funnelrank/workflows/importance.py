@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from funnelrank.errors import Error, UserError
+from funnelrank.errors import Error
 from funnelrank.evaluation.importance import IMPORTANCE, measure_importance
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoder
@@ -19,7 +19,15 @@ from funnelrank.serving.bundle import is_bundle
 from funnelrank.serving.fusion import prediction_columns
 from funnelrank.serving.model import in_runs, load_model
 from funnelrank.storage import Location, locate
-from funnelrank.workflows.held_out import DataLike, PathLike, checked_encoder, if_present, job_for_scoring, scan_data
+from funnelrank.workflows.held_out import (
+    DataLike,
+    PathLike,
+    checked_encoder,
+    if_present,
+    job_for_scoring,
+    require_no_overrides,
+    scan_data,
+)
 
 if TYPE_CHECKING:
     from funnelrank.workers.team import Team
@@ -28,24 +36,28 @@ log = logging.getLogger(__name__)
 
 
 def importance(model: PathLike, data: DataLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """What each task loses when each feature is permuted among a bounded sample of `data`.
+    """Measures how much worse each task's metrics get when each feature is shuffled.
 
-    `model` is a run, which keeps the result for its report, or a bundle. Returns `{"rows", "step", "features":
-    {feature: {"table", "table_bytes", "tasks": {task: {metric: {"value", "loss", "interval"}}}}}}`, with the most
-    important feature first.
+    `model` is a run or a bundle. It uses a sample of about 262,144 rows of `data` at most. A run stores the result for
+    `report`.
+
+    Returns `{"step", "rows", "features"}`. `features` maps each feature, most important first, to these keys:
+
+    - `table`, `table_bytes`: its embedding table, and the size of that table's weights in float32.
+    - `tasks`: `{TASK: {METRIC: {"value", "loss", "interval"}}}`. `value` is the metric with nothing shuffled, `loss` is
+      positive if shuffling made it worse, and `interval` is the 95% interval of `loss`.
     """
     if is_bundle(place := locate(model)):
-        if overrides := list(overrides):
-            raise UserError(f'"{overrides[0]}": a bundle takes no overrides. For several files, give their folder.')
+        require_no_overrides(overrides)
         return _of_bundle(place, data)
     run = RunFolder(place)
     job = job_for_scoring(run, overrides)
 
     def prepare() -> Work[dict[str, Any]]:
-        run.checkpoints.best()  # a run with none is refused before any worker starts
+        run.checkpoints.best()  # rejects a run with no checkpoint before any worker starts
         manifest = scan_data(data)
         if set(read_lineage(run).files) & {each.fingerprint for each in manifest.files}:
-            log.warning("DATA shares files with data.train, so what the model memorised counts too. Use other rows.")
+            log.warning("DATA shares files with data.train, so memorised features look too important. Use other rows.")
         encoder = checked_encoder(job, run.encoding(), manifest, "DATA", serving=True)
         return partial(_of_run, Scoring(job, run, encoder, manifest))
 
@@ -55,7 +67,7 @@ def importance(model: PathLike, data: DataLike, overrides: Iterable[str] = ()) -
 def _of_bundle(bundle: Location, data: DataLike) -> dict[str, Any]:
     model, manifest = load_model(bundle), scan_data(data)
     described = model.description
-    group = if_present(described.group, manifest, "DATA", "(data.group), so it has no GAUC")
+    group = if_present(described.group, manifest, "DATA", "(data.group), so GAUC is not measured")
     weight = if_present(described.weight, manifest, "DATA", "(data.weight), so each of its rows counts once")
     rows = Encoder(described.encoding, model.graph, weight, group, serving=True).sample(manifest)
     predict = partial(_columns, model.graph, model.own)
@@ -63,7 +75,7 @@ def _of_bundle(bundle: Location, data: DataLike) -> dict[str, Any]:
 
 
 def _of_run(scoring: Scoring, team: "Team") -> dict[str, Any]:
-    """Several workers serve only to hold large tables: each scores the same rows."""
+    """Every worker scores the same rows. Several workers are useful only to hold large tables."""
     import torch
 
     from funnelrank.inference import trained
@@ -93,4 +105,4 @@ def _keep(run: RunFolder, result: dict[str, Any]) -> None:
     try:
         IMPORTANCE.write(run.importance, result)
     except Error as error:  # someone else's run can still be measured
-        log.warning("The run's report will not show this. %s", error)
+        log.warning("The result could not be stored, so the run's report will not show it. %s", error)

@@ -9,9 +9,9 @@ from funnelrank.workflows.held_out import PathLike, scan_data
 
 
 def init(data: PathLike, *, labels: Iterable[str]) -> str:
-    """The text of a job file, drafted from a bounded sample of `data`: a file, a folder or a glob.
+    """Drafts a job file from a sample of `data`, and returns its text.
 
-    Each label is a column's name, `COLUMN=VALUE` where one value is the event, or `COLUMN>=NUMBER`.
+    Each of the `labels` is a column's name, `COLUMN=VALUE` if one value marks the event, or `COLUMN>=NUMBER`.
     """
     if not (names := [labels] if isinstance(labels, str) else list(labels)):
         raise UserError("A job needs a label. Name the column of an outcome: --label COLUMN.")

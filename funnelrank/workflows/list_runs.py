@@ -18,16 +18,23 @@ _DEEPEST = 8
 
 
 def list_runs(folder: PathLike) -> dict[str, Any]:
-    """The runs in and under a folder, by path.
+    """Lists the runs in and under `folder`. The command is `funnelrank runs`.
 
-    Returns `{"runs": [{"path", "state", "step", "metric", "score", "valid", "settings"}]}`. `valid` is the best
-    checkpoint's validation, and `settings` has the keys in which the runs differ.
+    Returns `{"runs": [...]}`, sorted by path. Each run has these keys:
+
+    - `path`, `step`: its folder, and the step of its last checkpoint.
+    - `state`: `"training"` while a job has the folder locked; `"finished"` if it reached its last epoch or stopped
+      early; `"unfinished"` if it was stopped or failed, in which case `train` resumes it; or `"unreadable"` if a file
+      is damaged or from a later release, in which case `error` has the message.
+    - `metric`, `score`: its `train.validate.metric`, and that metric's best value.
+    - `valid`: the validation results of its best checkpoint.
+    - `settings`: its value for each job key in which the runs differ.
     """
     root = locate(folder)
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(_describe, _find(root, _DEEPEST) if root.is_folder() else ()))
     if not runs:
-        raise UserError(f"{root}: holds no run. Name a folder above the run.dir of some jobs.")
+        raise UserError(f"{root}: holds no run. Name a job's run.dir, or a folder above it.")
     readable = [run for run in runs if run["state"] != "unreadable"]
     differing = dict(_differing([], [run["settings"] for run in readable]))
     for at, run in enumerate(readable):
@@ -66,7 +73,7 @@ def _describe(folder: Location) -> dict[str, Any]:
 
 
 def _differing(path: list[str], values: list[Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Each deepest key that all the runs have a section for, and whose values are not all alike."""
+    """Each key whose value differs between the runs, as deep as every run has the enclosing section."""
     if all(each == values[0] for each in values):
         return
     if all(isinstance(each, list) and len(each) == len(values[0]) > 0 and isinstance(each[0], dict) for each in values):

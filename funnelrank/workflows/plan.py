@@ -14,16 +14,25 @@ from funnelrank.runs.start import plan_start
 def plan(
     job: JobLike, overrides: Iterable[str] = (), *, gpus: int, gpu_memory: float = 80, gpus_per_node: int = 8
 ) -> dict[str, Any]:
-    """How `train` would shard the tables on `gpus` GPUs of `gpu_memory` GiB, and the bytes that each would hold.
+    """Plans how `train` would shard the embedding tables over `gpus` GPUs.
 
-    It needs no GPU and allocates no table. It reads a sample of `data.train`, which sizes the vocabularies.
+    `gpu_memory` is each GPU's memory in GiB, and `gpus_per_node` is the number of GPUs in each machine. It needs no GPU
+    and allocates no table, but reads a sample of `data.train` to size the tables. It assumes that the hosts have enough
+    memory. If the job does not fit, it raises a `UserError` that lists changes that would make it fit.
+
+    Returns a dict with these keys:
+
+    - `tables`: each table's `rows`, `dim`, `sharding`, `placement`, `gpus`, `weight_bytes` and `optimizer_bytes`.
+    - `gpus`: for each GPU, the `gpu_bytes` on it and the `host_bytes` on its host. Activations are not included.
+    - `dense_bytes`: the part of each `gpu_bytes` that the dense model takes.
+    - `checkpoint_bytes`: the size of one checkpoint.
     """
     loaded = load_job(job, overrides)
     for flag, value in {"--gpus": gpus, "--gpu-memory": gpu_memory, "--gpus-per-node": gpus_per_node}.items():
         if not (isfinite(value) and value > 0):
-            raise UserError(f"{flag}: is {value}. Give a number above zero.")
+            raise UserError(f"{flag}: is {value}, but must be a number above zero.")
     if gpus > gpus_per_node and gpus % gpus_per_node:
-        raise UserError(f"--gpus: {gpus} do not fill nodes of {gpus_per_node}. Change it, or --gpus-per-node.")
+        raise UserError(f"--gpus: {gpus} is not a multiple of --gpus-per-node ({gpus_per_node}). Change one of them.")
     loaded, data, valid = scan_job(loaded)
     encoding, *_ = plan_start(loaded, data, valid)
     require_stack()

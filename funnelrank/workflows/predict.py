@@ -19,7 +19,14 @@ from funnelrank.serving.fusion import Fusion, output_fields, side_columns
 from funnelrank.serving.fusion_file import read_fusion
 from funnelrank.serving.predictions import predictions_file, require_replaceable
 from funnelrank.storage import Location, locate
-from funnelrank.workflows.held_out import DataLike, PathLike, as_sources, job_for_scoring, scan_data
+from funnelrank.workflows.held_out import (
+    DataLike,
+    PathLike,
+    as_sources,
+    job_for_scoring,
+    require_no_overrides,
+    scan_data,
+)
 
 if TYPE_CHECKING:
     from funnelrank.workers.team import Team
@@ -28,14 +35,17 @@ if TYPE_CHECKING:
 def predict(
     run: PathLike, data: DataLike, overrides: Iterable[str] = (), *, out: PathLike, keep: Iterable[str] = ()
 ) -> int:
-    """Writes a Parquet row of predictions for each row of `data`, in order. Returns their number.
+    """Writes a row of predictions for each row of `data` to the Parquet file `out`, in the same order.
 
-    `run` is a run or a bundle. `keep` names columns of the data to copy. The file appears whole, or not at all.
+    `run` can be a run or a bundle. `keep` names columns of the data to copy. The file is written atomically.
+
+    Returns the number of rows.
     """
     folder, file = RunFolder(locate(run)), locate(out)
     kept = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
     if is_bundle(folder.root):
-        return _predict_with_bundle(folder.root, data, list(overrides), file, kept)
+        require_no_overrides(overrides)
+        return _predict_with_bundle(folder.root, data, file, kept)
     job = job_for_scoring(folder, overrides)
     scratch = file.parent / f".{uuid.uuid4().hex}.parts"
 
@@ -54,13 +64,9 @@ def predict(
             scratch.delete()
 
 
-def _predict_with_bundle(bundle: Location, data: DataLike, overrides: list[str], out: Location, kept: list[str]) -> int:
+def _predict_with_bundle(bundle: Location, data: DataLike, out: Location, kept: list[str]) -> int:
     from funnelrank.serving.model import in_runs, load_model  # a run's predictions need not wait for ONNX Runtime
 
-    if overrides:
-        raise UserError(
-            f'"{overrides[0]}": a bundle takes no overrides. For several files, give their folder, or a glob in quotes.'
-        )
     model, manifest = load_model(bundle), _scan(data, out)
     encoder = replace(model.encoder, keep=_kept_fields(kept, list(model.schema), manifest))
     encoder.check(manifest)
@@ -76,10 +82,10 @@ def _predict_with_bundle(bundle: Location, data: DataLike, overrides: list[str],
 def _scan(data: DataLike, out: Location) -> Manifest:
     manifest = scan_data(data, allow_empty=True)
     if any(each.location.resolved() == out.resolved() for each in manifest.files):
-        raise UserError(f"--out: {out} is a file of DATA, and would be lost. Name another.")
+        raise UserError(f"--out: {out} is a file of DATA, and would be overwritten. Name another file.")
     if any(would_list(source, out) for source in as_sources(data)):
         raise UserError(
-            f"--out: {out} is inside DATA, so whatever reads DATA next would take the predictions for logged rows. "
+            f"--out: {out} is inside DATA, so the predictions would later be read as logged rows. "
             "Name a file outside it."
         )
     return manifest
@@ -96,9 +102,7 @@ def _kept_fields(columns: list[str], outputs: list[pa.Field], manifest: Manifest
         try:
             fields.append(pa.unify_schemas(types, promote_options="permissive").field(0))
         except pa.ArrowException as error:
-            raise UserError(
-                f'--keep: "{column}" has types in different files that cannot be joined: {error}'
-            ) from error
+            raise UserError(f'--keep: "{column}" has incompatible types in different files: {error}') from error
     return fields
 
 

@@ -10,11 +10,20 @@ from funnelrank.preparation.recipe import Recipe
 
 
 def prepare(recipe: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Turns raw tables into a log, under the recipe's `out`: `train`, `valid` and `test`, by day.
+    """Builds a training log from raw tables, under the recipe's `out`.
 
-    `recipe` is a recipe's path, or its contents as a mapping. Each override is `dotted.key=value`. Returns
-    `{"out", "parts": {part: {"rows", "first", "last", "outcomes": {name: {"rate", "open"}}}},
-    "joins": [{"table", "unmatched", "renamed"}], "outcomes": {name: {"rows", "credited", "until"}}, "labels"}`.
+    `recipe` is the path of a recipe file, or its contents as a mapping. `overrides` sets keys of the recipe.
+
+    Returns a dict with these keys:
+
+    - `out`: the folder that holds `train`, `valid` and `test`.
+    - `parts`: for each of those, its `rows`, its `first` and `last` time, and under `outcomes` each outcome's `rate`
+      and its number of rows whose window is still `open`.
+    - `joins`: for each join, its `table`, the share of events that were `unmatched`, and the columns that were
+      `renamed`.
+    - `outcomes`: for each outcome, the `rows` of its table, how many were `credited` to an event, and the time `until`
+      which it is complete.
+    - `labels`: the labels to pass to `init`.
     """
     loaded = load(Recipe, recipe, overrides)
     if not find_spec("duckdb"):

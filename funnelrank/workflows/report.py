@@ -12,11 +12,14 @@ from funnelrank.workflows.held_out import PathLike
 
 
 def report(run: PathLike, *, out: PathLike) -> None:
-    """Writes one HTML page about a run, finished or not. It reads no data and no weights."""
+    """Writes a self-contained HTML report about a run to `out`.
+
+    The run need not have finished. It reads no data and no weights, and returns `None`.
+    """
     folder, file = RunFolder(locate(run)), locate(out)
     job = folder.job()
     if file.is_folder() or not file.name.lower().endswith((".html", ".htm")):
-        raise UserError(f"--out: {file} is not the name of a page. Name a file that ends in .html.")
+        raise UserError(f"--out: {file} is not the name of an HTML file. Name a file that ends in .html.")
     require_own_file(file, "a report", opens_with(" · funnelrank</title>"))
     saved = folder.checkpoints.latest()
     stored = ((SUMMARY, folder.summary), (FUSION, folder.fusion), (IMPORTANCE, folder.importance))

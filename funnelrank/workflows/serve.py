@@ -20,15 +20,16 @@ def serve(
     poll: float = 2.0,
     wait: bool = False,
 ) -> None:
-    """Answers HTTP requests with the bundle, and with each one that replaces it, until SIGTERM or Ctrl-C.
+    """Serves a bundle over HTTP until SIGTERM or Ctrl-C, and then returns `None`.
 
-    It looks at the bundle's folder every `poll` seconds. With `wait`, it starts even if no good bundle is there yet.
-    Call it from the main thread.
+    It listens on `host` and `port`, with `workers` scoring processes. Any address except loopback needs a token, from
+    `token_file` or `FUNNELRANK_TOKEN`, unless `no_token` is true. It checks for a new bundle every `poll` seconds. With
+    `wait`, it starts even if there is no valid bundle yet. Call it from the main thread.
     """
     if not all(map(find_spec, ("orjson", "starlette", "uvicorn"))):
         raise UserError("serve needs the `serve` extra. Install it: pip install orjson starlette uvicorn")
     if workers < 1:
-        raise UserError("--workers: must be 1 or more. Give one for each core.")
+        raise UserError("--workers: must be 1 or more. Use one worker for each core.")
     if not 0 < poll <= 86_400:
         raise UserError("--poll: must be a number of seconds above 0, and at most a day.")
     address = resolve(host, port)

@@ -10,9 +10,11 @@ from funnelrank.workflows.held_out import PathLike
 
 
 def simulate(*, rows: int, out: PathLike, scenario: str = "shop", seed: int = 0, days: int | None = None) -> None:
-    """Writes a funnel log, with the true probabilities beside the labels, to a new or empty folder.
+    """Writes a simulated log of `rows` rows to `out`, a new or empty folder.
 
-    With `days`, it has a partition for each: `dt=2026-01-01`, and so on.
+    The log holds the true probability beside each label. `scenario` is `"shop"`, `"feed"`, `"sales"` or `"search"`.
+    `seed` changes the rows, but not the users and items. `days` spreads the rows over that many daily partitions, from
+    `dt=2026-01-01`. Returns `None`.
     """
     chunks, root = generate(scenario, rows, seed=seed, days=1 if days is None else days), locate(out)
     if root.is_file() or root.entries():

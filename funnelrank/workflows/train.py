@@ -27,9 +27,18 @@ log = logging.getLogger(__name__)
 
 
 def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Trains a job, or goes on with it from its last whole checkpoint. Returns the run's summary.
+    """Trains a job, or resumes it from its last complete checkpoint.
 
-    `job` is a job file's path, or its contents as a mapping. Each override is `dotted.key=value`.
+    Returns the run's summary, which is also stored as `summary.json`:
+
+    - `steps`, `rows`: the steps taken, and the rows trained on over all epochs, after negative sampling.
+    - `seconds`, `rows_per_second`: the time spent reading and training, and the resulting speed. Start-up, compiling,
+      validation and checkpoints are not counted.
+    - `phase_seconds`: the first worker's time, split into `data`, `lookup`, `dense` and `exchange`.
+    - `best_step`, `best_score`: the best validation by `train.validate.metric`, or `None` without validation.
+    - `stopped_early`: whether early stopping ended the run.
+    - `dropped_steps`: the number of steps that were skipped because a loss or gradient was not finite.
+    - `orphans`: for each task, the number of events whose parent did not happen.
     """
     loaded = load_job(job, overrides)
     allow_plugins(loaded)
@@ -37,7 +46,7 @@ def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
 
 
 def checked_work(job: Job) -> Work[dict[str, Any]]:
-    """Finds every mistake that it can. It writes nothing."""
+    """Runs every check that needs no worker, and returns the workers' function. It writes nothing."""
     run = RunFolder(locate(job.run.dir))
     job, data, valid = scan_job(job)
     resumes, warm_start = run.resumable(job, data, valid), None
@@ -68,8 +77,8 @@ def _work(setup: Setup, team: "Team") -> dict[str, Any]:
 
     if team.size > setup.order.lanes and team.is_leader:
         log.warning(
-            "There are more workers (%d) than lanes (%d), so several decode the same rows. The model is the same. "
-            "For speed, write smaller row groups, or set data.lanes in a new run.",
+            "There are more workers (%d) than lanes (%d), so several workers decode the same rows. "
+            "The model is not affected. For speed, write smaller row groups, or set data.lanes in a new run.",
             *(team.size, setup.order.lanes),
         )
     return loop.train(setup, team)

@@ -20,17 +20,30 @@ from funnelrank.workflows.held_out import PathLike
 from funnelrank.workflows.train import train
 
 _BEST = "best.yaml"
-_DECIDE_NO_SCORE: dict[str, Any] = {"launch": True, "monitor": True, "checkpoint": True, "score": True, "run": {"dir"}}
+_NOT_AFFECTING_SCORES: dict[str, Any] = {
+    "launch": True,
+    "monitor": True,
+    "checkpoint": True,
+    "score": True,
+    "run": {"dir"},
+}
 
 
 def tune(
     job: JobLike, choices: Iterable[str] = (), *, trials: int, seeds: int = 3, out: PathLike | None = None
 ) -> dict[str, Any]:
-    """Searches a job's settings, and writes the winner's job file. Called again, it goes on where it was.
+    """Searches for better settings of a job, and writes the best job file.
 
-    Each of the `choices` is `KEY=A,B,C`, `KEY=LOW..HIGH`, or a plain override. `out` is the folder for the trials'
-    runs, by default `run.dir` with `-tune` added. Returns `{"metric", "winner", "job", "trials": [{"number", "state",
-    "settings", "score", "repeats", "run"}]}`, where trial 0 is the job as it is.
+    Each of the `choices` is `KEY=A,B,C`, `KEY=LOW..HIGH` or a plain override. It runs `trials` trials besides trial 0,
+    which is the unchanged job. To win, a trial must also beat that job with each of `seeds` new seeds. `out` is the
+    folder for the search, by default `run.dir` with `-tune` appended. Calling it again resumes the search.
+
+    Returns a dict with these keys:
+
+    - `metric`: the metric that trials were compared by.
+    - `winner`, `job`: the number of the winning trial, and the path of its job file.
+    - `trials`: each trial's `number`, `state`, `settings`, `score`, scores with new seeds (`repeats`) and `run` folder.
+      `state` is `"complete"`, `"pruned"`, `"diverged"`, `"running"`, or `"invalid"` if its settings conflict.
     """
     if trials < 1 or seeds < 1:
         raise UserError("--trials and --seeds must each be 1 or more.")
@@ -50,12 +63,12 @@ def tune(
     is_a_search = root.is_folder() and (root / RECORD).is_file()
     require_own_folder(root, "a search", lambda _: is_a_search)
     facts = {"choices": space.describe(), **_identity(load_job(values))}
-    with locked(root, f"--out: another search is running in {root}. Wait for it, or use another folder.") as held:
-        search = Search(values, space, root, Trials(held, facts), train)
+    with locked(root, f"--out: another search is running in {root}. Wait for it, or use another folder.") as folder:
+        search = Search(values, space, root, Trials(folder, facts), train)
         search.run(trials)
         winner = search.winner(seeds)
-        heading = f"# Trial {winner.number} won. run.dir holds its trained model; give another to train anew.\n"
-        (held / _BEST).write_text(heading + syntax.dump(search.job_of(winner)))
+        heading = f"# Trial {winner.number} won. run.dir holds its trained model, so change run.dir to train again.\n"
+        (folder / _BEST).write_text(heading + syntax.dump(search.job_of(winner)))
     rows = [
         {
             "number": each.number,
@@ -82,5 +95,5 @@ def _plain(values: Any) -> Any:
 def _identity(job: Job) -> dict[str, Any]:
     _, *manifests = scan_job(job)
     rows = str([sorted(file.fingerprint for file in each.files) for each in manifests if each])
-    sections = job.model_dump(mode="json", exclude_none=True, exclude=_DECIDE_NO_SCORE)
+    sections = job.model_dump(mode="json", exclude_none=True, exclude=_NOT_AFFECTING_SCORES)
     return {**sections, "the data's files": xxhash.xxh3_64_hexdigest(rows.encode())}

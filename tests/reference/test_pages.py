@@ -32,7 +32,7 @@ def test_the_job_page_has_a_row_for_each_key_of_the_schema(generated):
     assert sorted(re.findall(r"^\| `(\w+)` \| \S", generated["reference/job.md"], re.M)) == sorted(keys)
 
 
-@pytest.mark.parametrize("name", ["job", "commands", "python"])
+@pytest.mark.parametrize("name", ["job", "recipe", "commands", "python"])
 def test_every_row_has_a_meaning_and_every_link_has_one_heading(generated, name):
     page = generated[f"reference/{name}.md"]
     for table in re.findall(r"(?:^\|.*\n)+", page, re.M):
@@ -53,6 +53,8 @@ def test_every_row_has_a_meaning_and_every_link_has_one_heading(generated, name)
         ("job", "| `levels` | integer ≥ 1, ≤ 16 | `1` (mmoe); `2` (ple, snr) |"),
         ("job", "and at least 200,000 | The "),
         ("job", "Only for `type` `id`, `text`, `sequence`. |"),
+        ("recipe", "| `within` | duration | required |"),
+        ("recipe", "| `split` | [Split](#split) | `{valid: 0.1, test: 0.1}` |"),
         ("commands", "| `--seed N` | `0` |"),
         ("commands", "| `--data DATA` | the job's `data.valid` |"),
         ("commands", "| <code>RUN&#124;BUNDLE</code> | required |"),

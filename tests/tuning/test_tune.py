@@ -92,7 +92,7 @@ def test_a_job_that_no_trial_beats_stays_and_each_choice_is_tried_once(tmp_path)
         (["model.embedding_dim=8,10"], r"model\.embedding_dim=10: .*multiple of 4"),
         (["embeddings.lr=0.1..0.01"], r"lower first"),
         (["tasks.buy.weight=1,2"], r"could not be compared.*train\.validate\.metric"),
-        (["data.valid=0.1", "data.train=week,month"], r"data\.train: changes what trials are judged by"),
+        (["data.valid=0.1", "data.train=week,month"], r"data\.train: changes how trials are measured"),
         (["run.seed=1,2"], r"cannot be searched"),
         (["embeddings.lr=0.1,0.2"], r"holds another search, which differs in: choices"),
         ([*RATES, "train.batch_size=32"], r"holds another search, which differs in: train"),

@@ -45,11 +45,11 @@ def test_the_gate_passes_a_model_against_itself_and_fails_a_crippled_one(models)
     assert same.returncode == 0 and json.loads(same.stdout)["tasks"]["buy"]["joint_auc"]["interval"] == [0, 0]
     failed = gate("crippled.bundle", "--gate", "--by", "colour")
     assert failed.returncode == 1
-    assert re.search(r"NEW is refused.*\n  buy's gauc is 0\.5000, against OLD's 0\.7", failed.stderr, re.DOTALL)
+    assert re.search(r"NEW is rejected.*\n  buy's gauc is 0\.5000, against OLD's 0\.7", failed.stderr, re.DOTALL)
     assert re.search(r"buy +gauc +0\.7\d+ +0\.5000 +-0\.\d+ +-0\.\d+ to -0\.\d+ +0\.\d+ +worse", failed.stdout)
     assert 'colour = "red"' in failed.stdout
     told = gate("crippled.bundle")
-    assert told.returncode == 0 and "Against NEW: buy's gauc" in told.stdout
+    assert told.returncode == 0 and "NEW would fail the gate: buy's gauc" in told.stdout
     unjudged = gate("crippled.bundle", "--gate", data=write(funnel(6), models / "few.parquet"))
     assert unjudged.returncode == 2 and "too few rows or groups" in unjudged.stderr
 
@@ -130,7 +130,10 @@ def test_a_task_is_common_only_if_its_label_is_and_one_that_is_lost_must_be_name
     assert list(lost["tasks"]) == ["click"] and not lost["passed"]
     assert [each.partition(".")[0] for each in lost["reasons"]] == ["OLD serves pred_buy_joint, and NEW does not"]
     assert against(click, allow_drop=["buy"])["passed"]
-    assert "pred_buy, and NEW's is for another label" in against(click | {"buy": {"label": "buy"}})["reasons"][0]
+    assert (
+        "pred_buy, and NEW's column of that name predicts another label"
+        in against(click | {"buy": {"label": "buy"}})["reasons"][0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -140,4 +140,4 @@ def test_the_command_prints_the_score_and_the_share_of_new_users(folder):
     words = ["evaluate", str(folder / "bundle"), str(folder / "test.parquet"), "--at", "1", "5"]
     printed, share = CliRunner().invoke(app, words).stdout, np.mean(columns(folder / "test.parquet")["user"] >= 20)
     assert "hit@5" in printed and "score for buy (joint)" in printed
-    assert f"{share:.1%} of the rows have a value of user that is new." in printed
+    assert f"{share:.1%} of the rows have a value of user that training did not see." in printed

@@ -96,7 +96,7 @@ def test_it_prints_each_table_and_each_kind_of_gpu(job, capsys):
     ("flags", "message"),
     [
         ({"gpus": 0}, "--gpus: is 0"),
-        ({"gpus": 12}, "--gpus: 12 do not fill nodes of 8"),
+        ({"gpus": 12}, "--gpus: 12 is not a multiple of --gpus-per-node"),
         ({"gpus": 1, "gpu_memory": float("nan")}, "--gpu-memory: is nan"),
         ({"gpus": 1, "gpus_per_node": -1}, "--gpus-per-node: is -1"),
     ],

@@ -101,7 +101,7 @@ def test_a_failure_half_way_leaves_the_earlier_predictions_as_they_were(trained,
 
 def test_predict_never_writes_over_its_input(trained, tmp_path):
     file = write(rows(10, 1), tmp_path / "a.parquet")
-    with pytest.raises(UserError, match="would be lost"):
+    with pytest.raises(UserError, match="would be overwritten"):
         funnelrank.predict(trained / "run", tmp_path, out=file)
     assert pq.read_table(file) == rows(10, 1)
 
