@@ -7,7 +7,7 @@ _SIGN = np.uint32(2**31)
 
 
 def weighted_auc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, most: int = MOST_SCORES) -> float | None:
-    """Of rows that are all in memory. A NaN label does not count."""
+    """The AUC of rows that are all in memory. A row with a NaN label is ignored."""
     counts, known = ScoreCounts(most), ~np.isnan(labels)
     counts.add(scores[known], labels[known], weights[known].astype(np.float64))
     return counts.auc()
@@ -16,9 +16,9 @@ def weighted_auc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, mo
 class ScoreCounts:
     """The weight of positives and of negatives at each distinct score.
 
-    It is exact up to `most` distinct scores. Past that, the scores lose their lowest bits, as few
-    as will do. So the resolution goes where the scores are, however tiny or close they are, and
-    the result does not depend on the order of the rows or on how workers shared them.
+    It is exact up to `most` distinct scores. Past that, the scores lose as few of their lowest bits as necessary. So
+    tiny or close scores are still told apart, and the result does not depend on the order of the rows or on how the
+    workers shared them.
     """
 
     def __init__(self, most: int = MOST_SCORES) -> None:
@@ -49,7 +49,7 @@ class ScoreCounts:
         return np.where(keys >= _SIGN, keys ^ _SIGN, ~keys).view(np.float32), positive, negative
 
     def influences(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """For rows that were added, the AUC's slope in each one's weight (DeLong's placement values)."""
+        """For rows that were added, the derivative of the AUC in each row's weight (DeLong's placement values)."""
         if (auc := self.auc()) is None:
             return np.zeros(len(scores))
         distinct, positive, negative = self.distinct()

@@ -1,7 +1,7 @@
 """Models on the same rows: each metric's difference, and its interval.
 
 It takes two passes. The first measures each model. The second works out how far each row moves each metric, and adds
-that up by group; groups share a fixed number of units, which bounds the memory.
+that up by group. The groups are hashed into a fixed number of units, which bounds the memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -117,7 +117,10 @@ class Comparison:
 
 
 def _units(labels: Labels, first: int) -> np.ndarray:
-    """A row's group, or else its request, or else the row alone. `first` is the number of its batch's first row."""
+    """Each row's unit, from its group, or else its request, or else its number.
+
+    `first` is the batch's first row number.
+    """
     keys = splitmix64((first + labels.rows).astype(np.uint64))
     for within, known in (labels.lists[name] for name in ("request", "group") if name in labels.lists):
         keys = np.where(known, within, keys)

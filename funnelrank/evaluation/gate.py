@@ -1,7 +1,7 @@
-"""The verdicts on a comparison, and the reasons to refuse the new model.
+"""The verdicts on a comparison, and the reasons to reject the new model.
 
-A change counts once it is beyond two kinds of noise: that of the test rows, which the comparison measures, and that of
-retraining, which is estimated from how many events the old model learnt from.
+A change counts only if it exceeds two kinds of noise. The comparison measures the sampling noise of the test rows. The
+noise of retraining is estimated from the number of events that the old model was trained on.
 """
 
 import math
@@ -16,13 +16,13 @@ from funnelrank.job.metrics import higher_is_better
 from funnelrank.job.score import SCORE
 
 _FALSE_ALARMS = 0.05
-"""The most that a model as good as the old one should be refused. The deciding metrics share it."""
+"""The highest chance of rejecting a model that is as good as the old one. It is split among the deciding metrics."""
 # How far two trainings of one job differ, beyond what the test rows explain: a standard deviation, as a share of the
 # value, times the square root of the events. benchmarks/quality/gate.py checks them.
 _RETRAINING = {"order": 0.6, "error": 0.4, "calibration": 3.0}
-# However many events there are, the last steps of training leave this much.
+# The noise that the last steps of training leave, however many events there are.
 _LEAST = {"order": 0.0003, "error": 0.0003, "calibration": 0.03}
-# However few, a mean prediction that is this much further off (as a logarithm) misleads whatever reads it.
+# However few events there are, calibration that is this much worse (as a logarithm) misleads the model's users.
 _MOST_MISCALIBRATION = 0.25
 _WITHIN_LISTS = ("gauc", "ndcg@10")
 _ERROR = {"binary": "logloss", "rate": "logloss", "amount": "rmse"}
@@ -33,7 +33,7 @@ Change = dict[str, Any]
 class Gate:
     graph: TaskGraph
     trained_rows: int | None = None
-    """The old model's. Where that is unknown, it is taken to be as many as are compared."""
+    """The rows that the old model was trained on. If unknown, the number of compared rows is used."""
     goals: Collection[tuple[str, bool]] = ()
     """The labels that either score is meant to rank by: each a task, and whether it is the joint one."""
     margin: float | None = None
@@ -47,7 +47,7 @@ class Gate:
         return compared
 
     def _events(self, name: str, changes: Mapping[str, Any], rows: int) -> float:
-        """About how many the old model learnt from: the rarer class, or for a rate or an amount the rows."""
+        """About how many events the old model was trained on: the rarer class, or all rows for a rate or an amount."""
         mean = changes["mean_label"] or 0
         share = min(mean, 1 - mean) if self.graph.tasks[name].kind == "binary" else 1
         return float(max(changes["rows"] * share, 1) * (self.trained_rows or rows) / rows)
@@ -65,7 +65,7 @@ class Gate:
         part["seesaw"] = {"better", "worse"} <= {each["verdict"] for each in part["tasks"].values()}
 
     def _deciding(self, part: Mapping[str, Any]) -> Iterator[Change]:
-        """A score is judged by its goals alone: how it ranks by another label is an accident of its weights."""
+        """A score is judged only on the labels that it was fitted to. How it ranks other labels is an accident."""
         outputs = [each for each in self.graph.outputs if each.task in part["tasks"]]
         if scores := part.get(SCORE):
             orders = {(each.task, each.joint): _order(scores[each.task], each) for each in outputs}
@@ -111,7 +111,7 @@ def _changes(part: Mapping[str, Any]) -> Iterator[tuple[str, str, str, Change]]:
 
 
 def _order(changes: Mapping[str, Any], output: Output) -> list[Change]:
-    """The pooled AUC also rewards telling users apart, so it decides only where nothing else can."""
+    """The pooled AUC also rewards telling users apart, so it decides only when GAUC and NDCG are unavailable."""
     return _measured(changes, output, *_WITHIN_LISTS) or _measured(changes, output, "auc")
 
 

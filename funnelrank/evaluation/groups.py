@@ -13,9 +13,9 @@ _ROW = np.dtype([("group", np.uint64), ("score", np.float32), ("label", np.float
 
 
 class GroupSample:
-    """It holds up to `most` rows. Past that it keeps half of the groups, or a quarter, and so on.
+    """Keeps up to `most` rows. Past that it keeps half of the groups, then a quarter, and so on.
 
-    They are chosen by their hash: the same groups in any order of rows, on any number of workers.
+    Groups are chosen by their hash, so the sample is the same for any order of rows and any number of workers.
     """
 
     def __init__(self, most: int = MOST_ROWS) -> None:
@@ -41,9 +41,9 @@ class GroupSample:
         rows = np.concatenate(self._rows)
         if abs((len(rows) << self._halvings) - self._seen) > _UNEVEN * self._seen:
             log.warning(
-                "GAUC and the ranking metrics come from a sample of groups, and a few groups are so large that it "
-                "misses them or is ruled by them. Use a finer group, and null for rows that have none, such as "
-                "logged-out users."
+                "GAUC and the ranking metrics come from a sample of groups. A few groups are so large that the sample "
+                "either misses them or is dominated by them. Set data.group to a finer column, and write null in rows "
+                "that have no group, such as those of logged-out users."
             )
         return Lists(rows["group"], rows["score"], rows["label"], rows["weight"])
 

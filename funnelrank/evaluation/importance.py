@@ -1,4 +1,4 @@
-"""What each metric loses when one feature's values are dealt out to the wrong rows."""
+"""Permutation importance: what each metric loses when one feature's values are shuffled among the rows."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -43,7 +43,7 @@ def measure_importance(
 
 
 def permuted(rows: Batch, encoding: Encoding, name: str, order: np.ndarray) -> Batch:
-    """The rows, with one feature taken from those of `order`. Trees that split on it are walked again."""
+    """The rows, with one feature's values reordered by `order`. Features derived from it are computed again."""
     ids, numbers, lists = rows.ids.copy(), rows.numbers.copy(), dict(rows.lists)
     if name in rows.singles:
         ids[rows.singles[name]] = ids[rows.singles[name], order]
@@ -70,6 +70,6 @@ def _losses(changes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _weight(tasks: Mapping[str, Mapping[str, Any]]) -> float:
-    """The shares by which the tasks' errors grow, added up."""
+    """The sum of the relative increases in the tasks' errors."""
     errors = (losses.get("logloss") or losses.get("rmse") for losses in tasks.values())
     return sum(each["loss"] / each["value"] for each in errors if each and each["value"])

@@ -10,7 +10,10 @@ Z_95 = NormalDist().inv_cdf(0.975)
 
 
 def standard_error(influences: np.ndarray) -> tuple[float, float] | None:
-    """The limit of resampling the units, with no random draw; and its degrees of freedom. None with too few."""
+    """The standard error that resampling the units would converge to, and its degrees of freedom.
+
+    None if there are too few units.
+    """
     units = len(influences)
     if units < FEWEST_UNITS:
         return None
@@ -26,7 +29,7 @@ def standard_error(influences: np.ndarray) -> tuple[float, float] | None:
 def student(freedom: float, z: float) -> float:
     """The t distribution's percentile that a normal one has at `z`, by the Cornish-Fisher series.
 
-    The 97.5th is within 1% from 2 degrees up.
+    The 97.5th percentile is accurate to 1% from 2 degrees of freedom up.
     """
     terms = [
         z,

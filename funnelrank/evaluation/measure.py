@@ -17,7 +17,7 @@ from funnelrank.features.batch import Batch
 from funnelrank.job.metrics import DEFAULT_CUTOFF, ERRORS, ranking_keys
 
 SLICE_THRIFT = 16
-"""There may be many slices, so each holds this many times fewer scores and rows than the whole."""
+"""There may be many slices, so each slice keeps this many times fewer scores and rows than the whole data does."""
 _EPSILON = float(np.finfo(np.float32).eps)
 _TINY = float(np.finfo(np.float32).tiny)
 
@@ -46,7 +46,10 @@ def read_labels(batch: Batch, task: int, joint: bool, among: np.ndarray) -> Labe
 
 
 class Measure:
-    """Wherever it takes `predictions`, they are for all the rows of the labels' batch. Add all rows before reading."""
+    """The metrics of one prediction column.
+
+    `predictions` always covers the labels' whole batch. Add all rows before reading a result.
+    """
 
     def __init__(
         self, kind: str, thrift: int = 1, cutoffs: Sequence[int] = (DEFAULT_CUTOFF,), order_only: bool = False
@@ -92,12 +95,12 @@ class Measure:
         return len(self._per_list[metric][1].keys) if metric in self._per_list else 0
 
     def has_few_lists(self, metric: str) -> bool:
-        """Whether it is a mean over lists, too few of which can tell a good order from a bad one."""
+        """Whether the metric is a mean over lists, and too few of the lists hold different labels to judge an order."""
         return metric in self._per_list and self._per_list[metric][1].orderable < FEWEST_UNITS
 
     @cached_property
     def _per_list(self) -> dict[str, tuple[str, PerList]]:
-        """Each metric that some list defines, with what its lists are: `group` or `request`."""
+        """Each metric that is defined on at least one list, with the kind of its lists: `group` or `request`."""
         if not (self._samples and np.isfinite(self._sums[1])):
             return {}
         within = dict.fromkeys(self._ranking, "request" if "request" in self._samples else "group")

@@ -1,4 +1,4 @@
-"""Every task's metrics, and the score's, each on the rows that the task graph says."""
+"""Every task's metrics, and the score's. The task graph decides which rows each is measured on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ class Split(Protocol):
 
 
 def scored_outputs(outputs: Sequence[Output]) -> list[Output]:
-    """The score, against the label of each of those."""
+    """The score, paired with the label of each of these outputs."""
     return [replace(each, column=SCORE) for each in outputs]
 
 
@@ -77,7 +77,7 @@ class Metrics:
         self._add(batch, predicted | ({} if score is None else self._named({SCORE: score})))
 
     def add_columns(self, batch: Batch, columns: Mapping[str, np.ndarray]) -> None:
-        """Output columns, as `predict` writes them. The score may come alone, for rows that are also added without."""
+        """Adds output columns, as `predict` writes them. The score may be added in a separate call from the others."""
         self._add(batch, self._named(columns))
 
     def _named(self, columns: Mapping[str, np.ndarray]) -> dict[Output, np.ndarray]:
@@ -121,7 +121,7 @@ class Metrics:
 
 def one_class_warnings(result: dict[str, Any]) -> list[str]:
     return [
-        f'task "{name}" has {"one class in its" if metrics["rows"] else "no"} rows, so its AUC is undefined.'
+        f'task "{name}" has {"only one class in its" if metrics["rows"] else "no"} rows, so its AUC is undefined.'
         for name, metrics in result["tasks"].items()
         if "auc" in metrics and metrics["auc"] is None and metrics["mean_label"] in (None, 0, 1)
     ]

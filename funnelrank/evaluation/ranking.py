@@ -17,7 +17,7 @@ class PerList(NamedTuple):
     values: np.ndarray
     weights: np.ndarray
     orderable: int
-    """How many of them hold different labels. In the others, such as those of one row, every order is as good."""
+    """How many lists hold different labels. In the other lists, such as those of one row, all orders are equal."""
 
     @property
     def mean(self) -> float | None:

@@ -19,7 +19,10 @@ _NOT_AN_ITEM = re.compile("user|^uid$|customer|visitor|session|request", re.IGNO
 
 @dataclass(frozen=True)
 class Seen:
-    """A row with no key is in neither part, and nor is one whose key is outside the sample that training kept."""
+    """Splits rows into seen and unseen.
+
+    A row is in neither part if it has no key, or if its key is outside the sample that training kept.
+    """
 
     columns: Mapping[str, SeenKeys]
 

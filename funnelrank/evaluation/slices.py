@@ -27,7 +27,7 @@ class Slices:
 
     @classmethod
     def find(cls, manifest: Manifest, column: str) -> Self:
-        """Reads that one column through, so that a bad choice is refused before any model is loaded."""
+        """Reads the whole column, so that an unsuitable one is rejected before any model is loaded."""
         require_columns(manifest, {column: "--by"})
 
         def as_text(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -42,7 +42,9 @@ class Slices:
         for chunk in Reader(manifest, [column], as_text).read(manifest.pieces()):
             values.update(chunk[column].unique().to_pylist())
             if len(values) > _MOST_SLICES:
-                raise UserError(f'--by: "{column}" has more than {_MOST_SLICES} values. Name a coarser column.')
+                raise UserError(
+                    f'--by: "{column}" has more than {_MOST_SLICES} values. Name a column with fewer values.'
+                )
         return cls(column, sorted(values, key=_order))
 
     @property

@@ -1,4 +1,4 @@
-"""The faults that encoded samples of the features show."""
+"""Finds problems in encoded samples of the features: empty features, shifts, and rows that both datasets hold."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def empty_features(encoding: Encoding, train: Batch) -> Iterator[Finding]:
                 "warning",
                 "empty",
                 f'feature "{feature.name}" {"has one value" if constant else "is empty"} in all {len(train):,} sampled '
-                "rows of data.train. Mend the join that should fill it, or remove it.",
+                "rows of data.train. Fix the logging or the join that should fill it, or remove the feature.",
             )
 
 
@@ -43,11 +43,16 @@ def shifts(encoding: Encoding, train: Batch, valid: Batch) -> Iterator[Finding]:
             if isinstance(encoding.tables[feature.table], Hashed):
                 what = _new_ids(before, after)
             elif (distance := _distance(before, after)) > _SHIFT:
-                what = f"shifts: {distance:.0%} or more of its values in data.valid must change to match data.train"
+                what = (
+                    f"has shifted: at least {distance:.0%} of its values in data.valid would have to change to match "
+                    "data.train"
+                )
                 if feature.is_keyed and (unknown := np.mean(after == UNKNOWN)) > _SHIFT:
-                    what += f", and {unknown:.0%} are unknown to it"
+                    what += f", and {unknown:.0%} are not in its vocabulary"
         if what:
-            cure = "Check that both were logged in the same way and unit; if so, it may not be worth keeping."
+            cure = (
+                "Check that both datasets log it in the same way and unit. If they do, consider removing the feature."
+            )
             yield Finding("warning", "shift", f'feature "{feature.name}" {what}. {cure}')
 
 
@@ -74,7 +79,7 @@ def _share_with_twins(keys: np.ndarray) -> float:
 
 
 def shared_rows(train: Batch, valid: Batch, train_share: float) -> Iterator[Finding]:
-    """Rows with few features are often alike by chance: as often as the training rows are among themselves."""
+    """Rows with few features often match by chance, so the baseline is how often training rows match each other."""
     before, after = _row_hashes(train), _row_hashes(valid)
     expected, seen = _share_with_twins(before), float(np.isin(after, before).mean())
     error = math.sqrt((expected * (1 - expected) + 1 / len(after)) * (1 / len(after) + 2 / len(before)))
@@ -83,7 +88,8 @@ def shared_rows(train: Batch, valid: Batch, train_share: float) -> Iterator[Find
             "warning",
             "overlap",
             f"{seen:.1%} of the sampled rows of data.valid are also in the sample of data.train, with the same "
-            f"features and labels; chance explains {expected:.1%}. Split the rows so that none is in both.",
+            f"features and labels, where chance would explain {expected:.1%}. Split the data so that no row is in "
+            "both.",
         )
 
 

@@ -30,7 +30,7 @@ class Finding:
     level: Literal["error", "warning"]
     kind: str
     message: str
-    """What is wrong, where, and the cure."""
+    """What is wrong, where, and how to fix it."""
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:
@@ -47,7 +47,7 @@ def enforce(findings: list[Finding]) -> None:
 
 @contextmanager
 def noting(findings: list[Finding], kind: str) -> Iterator[None]:
-    """What would stop `train` ends only this block, so that one check shows several faults."""
+    """Records a `UserError` as a finding and ends only this block, so that one check can report several errors."""
     try:
         yield
     except UserError as error:

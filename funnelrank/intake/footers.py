@@ -1,4 +1,4 @@
-"""The faults that listings and footers show. No row is read, so `train` looks for them too."""
+"""Finds problems in file listings and Parquet footers. It reads no rows, so `train` can afford these checks too."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ from funnelrank.stream.schedule import default_lanes
 
 
 def scan_job(job: Job) -> tuple[Job, Manifest, Manifest | None]:
-    """See `settled`. The manifests have the extremes of each label in each file."""
+    """Scans the job's data; see `settled`. The manifests record each label's minimum and maximum in each file."""
     watch = {task.label.column for task in job.tasks.values() if task.label.is_plain}
     return settled(job, scan(job.data.train, "data.train", watch=watch), watch)
 
@@ -31,7 +31,7 @@ def footer_findings(job: Job, train: Manifest, valid: Manifest | None) -> list[F
 
 
 def differing_schemas(job: Job, train: Manifest, valid: Manifest | None) -> Iterator[Finding]:
-    """A change of type is read correctly or refused elsewhere, but it tells of a change in the writer."""
+    """A column whose type differs between files may be readable, but it shows that the writer has changed."""
     labels = [column for task in job.tasks.values() for column in task.label.columns]
     for column in dict.fromkeys([*(each.name for each in feature_columns(job, train)), *labels]):
         first: dict[pa.DataType, str] = {}
@@ -40,7 +40,9 @@ def differing_schemas(job: Job, train: Manifest, valid: Manifest | None) -> Iter
         first.pop(pa.null(), None)
         if len(first) > 1:
             places = listing(f"{kind} in {path}" for kind, path in first.items())
-            message = f'column "{column}" is {places}. Check that its meaning is the same, and write it in one type.'
+            message = (
+                f'column "{column}" is {places}. Check that it means the same in every file, and write it in one type.'
+            )
             yield Finding("warning", "schema", message)
 
 
@@ -49,12 +51,17 @@ def starved_workers(job: Job, train: Manifest) -> Iterator[Finding]:
     groups = min(map(len, train.partitions())) if job.data.order == "by_partition" else len(pieces)
     lanes = job.data.lanes or default_lanes(train, job.data.order, job.train.batch_size)
     if (fed := 1 if job.data.order == "as_written" else min(lanes, groups)) < workers:
+        fixes = {
+            "shuffled": f"Write at least {4 * workers:,} row groups",
+            "by_partition": f"Write at least {4 * workers:,} row groups in each partition",
+            "as_written": f"Write at least {4 * workers:,} row groups, use data.order: shuffled",
+        }
         yield Finding(
             "warning",
             "row_groups",
             f"data.train has {len(pieces):,} row group(s) of up to {max(piece.rows for piece in pieces):,} rows, read "
-            f"as {fed} stream(s) for {workers} workers, so several workers decode the same rows. Write at least "
-            f"{4 * workers:,} row groups for each pass, shuffle them, and set data.lanes: {min(workers, MAX_LANES)}.",
+            f"as {fed} stream(s) for {workers} workers, so several workers decode the same rows. "
+            f"{fixes[job.data.order]}, and set data.lanes: {min(workers, MAX_LANES)}.",
         )
 
 
@@ -78,7 +85,7 @@ def shared_files(train: Manifest, valid: Manifest) -> Iterator[Finding]:
         yield Finding(
             "error",
             "overlap",
-            f"data.valid shares {len(shared):,} file(s) with data.train, or copies of them, so its metrics would "
-            f"flatter the model: {listing((str(file.location) for file in shared), 2)}. Keep each file in one of them, "
-            "or hold out a share of the rows: data.valid: 0.1.",
+            f"data.valid shares {len(shared):,} file(s) with data.train, or copies of them, so the validation metrics "
+            f"would be too optimistic: {listing((str(file.location) for file in shared), 2)}. Keep each file in only "
+            "one of the two, or hold out a share of the training rows with data.valid: 0.1.",
         )

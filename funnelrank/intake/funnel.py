@@ -1,4 +1,4 @@
-"""The funnel's counts in a sample, and the faults that they show."""
+"""Counts each task's rows and events in a sample, and finds the problems that the counts show."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -26,15 +26,15 @@ def count_funnel(job: Job, sample: Batch) -> dict[str, dict[str, Any]]:
 
 
 def one_class(job: Job, valid: Batch, is_whole: bool) -> Iterator[Finding]:
-    """Of validation. In training it is an error, which fitting raises."""
+    """Warns of a task with one label value in data.valid. In data.train that is an error, which fitting raises."""
     for at, (name, task) in enumerate(job.tasks.items()):
         if len(values := np.unique(_counted(valid, at))) < 2:
-            found = f"only the label {values[0]:g}" if len(values) else "no row that counts"
+            found = f"only the label {values[0]:g}" if len(values) else "no labelled row"
             yield Finding(
                 "warning",
                 "label",
                 f'task "{name}" has {found} in {len(valid):,} {"" if is_whole else "sampled "}rows of data.valid. '
-                f'Check column "{task.label.column}", and what tasks.{name} says of it.',
+                f'Check column "{task.label.column}" and the settings under tasks.{name}.',
             )
 
 
@@ -45,7 +45,8 @@ def orphans(job: Job, funnel: dict[str, dict[str, Any]]) -> Iterator[Finding]:
                 "warning",
                 "orphans",
                 f'task "{name}": {count:,} of {count + counts["events"]:,} sampled events have no "{counts["given"]}" '
-                f"before them, and are ignored. Mend the log, set tasks.{name}.orphans: imply, or remove `given`.",
+                f"before them, and are ignored. Fix the log, set tasks.{name}.orphans: imply to count the parent "
+                "event too, or remove `given`.",
             )
 
 

@@ -1,4 +1,4 @@
-"""Days and hours that the data skips. The job did not ask for them by name, so they may be meant to be missing."""
+"""Warns of days and hours that the data skips. The job did not name them, so the gap may be intended."""
 
 import datetime
 from collections import Counter
@@ -30,12 +30,15 @@ def missing_partitions(
             held_out = calendar(other) if other else {}
             missing += [str(day) for day in missing_days(days, min(days), max(days)) if day not in held_out]
     if missing:
-        message = f"{key} has no rows for {listing(missing)}. Write them, or name the partitions you mean in `where`."
+        message = (
+            f"{key} has no rows for {listing(missing)}. Write the missing partitions. If the gap is intended, list the "
+            "partitions that you want in the source's `where`."
+        )
         yield Finding("warning", "partitions", message)
 
 
 def _missing_hours(data: Manifest) -> Iterator[str]:
-    """Numbered partitions within a day, which most days have. The first and last day may be partial."""
+    """The numbered partitions that most days have but some day lacks. The first and last day may be partial."""
     inside: dict[str, set[str]] = {}
     for folder in {file.location.parent.path: file.location.parent for file in data.files}.values():
         numbered = any(is_integer(value or "") for value in partition_of(folder.name).values())

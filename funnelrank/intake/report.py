@@ -41,7 +41,7 @@ def check_job(job: Job, with_speed: bool) -> dict[str, Any]:
 
 
 def _check_labels(job: Job, train: Manifest, valid: Manifest | None, report: _Report) -> bool:
-    """Apart from the features, so that a fault in either leaves the other's findings."""
+    """Checks the labels apart from the features, so that an error in one does not hide the other's findings."""
     with noting(report.findings, "label"):
         require_labels(job, train)
         sample = Encoder(NO_FEATURES, job.graph, job.data.weight).sample(train)

@@ -16,7 +16,7 @@ _MOST_UNKNOWN = 0.05
 
 
 def without_collisions(encoding: Encoding) -> Encoding:
-    """With the largest tables there can be, so that a sample's row numbers stand for its ids."""
+    """The encoding with the largest possible hashed tables, so that distinct ids get distinct rows."""
     tables = {
         name: table.model_copy(update={"rows": MOST_ROWS}) if isinstance(table, Hashed) else table
         for name, table in encoding.tables.items()
@@ -37,25 +37,25 @@ def small_tables(encoding: Encoding, sample: Batch, share: float) -> Iterator[Fi
                 yield Finding(
                     "warning",
                     "table",
-                    f'table "{name}" has {table.rows:,} rows for about {distinct:,} ids, so {colliding:.0%} of them '
-                    f"would share a row with another. Set buckets: {buckets_for(distinct):_}.",
+                    f'table "{name}" has {table.rows:,} rows for about {distinct:,} ids, so {colliding:.0%} of the '
+                    f"ids would share a row with another id. Set buckets: {buckets_for(distinct):_} on its feature.",
                 )
         elif isinstance(table, Vocabulary) and len(ids) and (unknown := np.mean(ids == UNKNOWN)) > _MOST_UNKNOWN:
             yield Finding(
                 "warning",
                 "table",
-                f'table "{name}" knows {len(table.values):,} values, and {unknown:.0%} of those sampled share the row '
-                "for all others. Raise max_size, or use type: id.",
+                f'table "{name}" has a vocabulary of {len(table.values):,} values, and {unknown:.0%} of the sampled '
+                "values are outside it, so they share one row. Raise max_size on its feature, or use type: id.",
             )
 
 
 def large_tables(encoding: Encoding) -> Iterator[Finding]:
-    """Only a warning, since the job may be meant for other machines. `train` refuses it on this one."""
+    """Only a warning, since the job may be meant for other machines. On this machine, `train` would reject the job."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if sum(encoding.table_bytes.values()) > memory:
         yield Finding(
             "warning",
             "table",
-            f"{encoding.describe_size()}, and this machine has {memory / 2**30:,.1f}. "
+            f"{encoding.describe_size()}, and this machine has {memory / 2**30:,.1f} GiB of memory. "
             "Train on more machines, or use fewer buckets or a smaller dim.",
         )

@@ -25,20 +25,20 @@ class Address:
 
 
 def resolve(host: str, port: int) -> Address:
-    """Of a name's addresses, IPv4 comes first."""
+    """If the name has several addresses, IPv4 is preferred."""
     if not 0 <= port < 2**16:
         raise UserError(f"--port: {port} is not a port. Give a number up to 65535, or 0 for any free one.")
     try:
         family, *_, place = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
     except (OSError, UnicodeError):
-        raise UserError(f'--host: "{host}" is not an address. Give one of this machine\'s, or 0.0.0.0.') from None
+        raise UserError(f'--host: "{host}" is not an address. Give an address of this machine, or 0.0.0.0.') from None
     return Address(family, place)
 
 
 def token_for(address: Address, file: str | os.PathLike[str] | None, no_token: bool) -> str | None:
-    """A token that is given is asked for on loopback too."""
+    """The token that callers must send. If one is given, it is required on loopback too."""
     if no_token and file:
-        raise UserError("--no-token and --token-file contradict each other. Give one.")
+        raise UserError("--no-token and --token-file contradict each other. Give only one of them.")
     if no_token:
         return None
     if file:

@@ -1,4 +1,4 @@
-"""One worker's routes. The event loop only moves bytes, so probes and refusals are answered while it scores."""
+"""One worker's routes. Scoring runs on a thread, so the event loop can answer probes and errors meanwhile."""
 
 import asyncio
 import time
@@ -94,7 +94,7 @@ async def _body(request: Request) -> bytearray:
                 _require_small(len(body) + len(chunk))
                 body += chunk
     except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"The body did not arrive whole within {limits.BODY_SECONDS} seconds.") from None
+        raise HTTPException(408, f"The body did not arrive in full within {limits.BODY_SECONDS} seconds.") from None
     return body
 
 
@@ -102,7 +102,8 @@ def _require_small(size: int) -> None:
     if size > limits.BODY_BYTES:
         raise HTTPException(
             413,
-            f"The body is over {limits.BODY_BYTES:,} bytes. Send fewer candidates, or put what they share in context.",
+            f"The body is over {limits.BODY_BYTES:,} bytes. Send fewer candidates, or move the columns that they "
+            'share to "context".',
         )
 
 

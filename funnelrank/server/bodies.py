@@ -22,7 +22,7 @@ _FORM = 'Send {"context": {…}, "candidates": [{…}]}; GET /schema has an exam
 
 
 def answer(loaded: Loaded, body: bytearray, headers: Mapping[str, str]) -> Response:
-    """In the form of the request, unless `Accept` names the other."""
+    """Answers in the request's format, JSON or Arrow, unless `Accept` names the other."""
     is_arrow, accepted = ARROW in headers.get("content-type", "").lower(), headers.get("accept", "").lower()
     if headers.get("content-encoding", "identity") != "identity":
         raise HTTPException(415, "The body is compressed. Send it without Content-Encoding.")
@@ -61,7 +61,9 @@ def _parsed(text: bytes | bytearray, what: str) -> Any:
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
             raise HTTPException(413, f"{what} is nested over 1,024 levels deep. {_FORM}") from None
-        raise UserError(f"{what} is not JSON: {error}. JSON has no NaN: write null. {_FORM}") from None
+        raise UserError(
+            f"{what} is not JSON: {error}. For a missing value, write null rather than NaN. {_FORM}"
+        ) from None
 
 
 def _from_arrow(body: bytearray) -> dict[str, Any]:
@@ -101,7 +103,10 @@ def _order(request: Mapping[str, Any], outputs: list[str]) -> tuple[int | None, 
         raise UserError("top: must be a whole number, 1 or more. Leave it out to get every candidate, in order.")
     if by is None and top is not None:
         if SCORE not in outputs and len(outputs) > 1:
-            raise UserError(f'top: the bundle has no score to rank by. Add "by": "{outputs[-1]}", or fuse its run.')
+            raise UserError(
+                f'top: the bundle has no score to rank by. Add "by": "{outputs[-1]}" to the request, or run '
+                "`funnelrank fuse` and export again."
+            )
         by = outputs[-1]
     if by is not None and by not in outputs:
         raise UserError(f"by: must be one of the outputs {listing(outputs, most=20)}.")

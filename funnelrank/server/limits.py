@@ -1,8 +1,8 @@
-"""What a worker takes on. `docs/server.md` states each."""
+"""The limits of one worker. `docs/reference/http.md` documents each."""
 
 BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 10
 CANDIDATES = 10_000
 WAITING = 64
-"""Requests to score that one worker holds at once."""
+"""The most requests to /score that one worker holds at once."""
 DRAIN_SECONDS = 20

@@ -29,7 +29,7 @@ class Live:
         self._loading = threading.Lock()
 
     def refresh(self) -> None:
-        """Takes up the bundle that the supervisor has staged, if it is another."""
+        """Loads the bundle that the supervisor has staged, if it differs from the current one."""
         with self._loading:
             while (state := self.stage.state()).folder and state.bundle != (self.loaded and self.loaded.info["id"]):
                 try:

@@ -1,4 +1,4 @@
-"""`/metrics`. Each worker counts in files of its own, and whichever is asked adds them all up."""
+"""`/metrics`. Each worker keeps its counters in files, and the worker that is scraped adds up all the files."""
 
 import threading
 import time
@@ -22,23 +22,23 @@ PREFIX = "funnelrank_serving_"
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 # Each metric's label, if it has one, and its help. A name that ends in _total is a counter's.
 METRICS = {
-    "requests_total": ("code", "Requests to /score, by the answer's status."),
+    "requests_total": ("code", "Requests to /score, by HTTP status."),
     "worker_starts_total": ("", "Workers that have started, the first ones included."),
     "predictions_total": ("output", "Candidates that have been scored."),
-    "prediction_sum_total": ("output", "The sum of their positive values."),
-    "prediction_negative_sum_total": ("output", "The size of their negative values, which only a score can have."),
-    "prediction_mean": ("output", "Their mean, since the server started."),
+    "prediction_sum_total": ("output", "The sum of the output's positive values."),
+    "prediction_negative_sum_total": ("output", "The absolute sum of the output's negative values (score only)."),
+    "prediction_mean": ("output", "The output's mean since the server started."),
     "feature_rows_total": ("feature", "Candidates that the feature was read for."),
-    "feature_missing_total": ("feature", "Those that had no value."),
-    "feature_values_total": ("feature", "Values that were looked up in a vocabulary."),
-    "feature_unknown_total": ("feature", "Those that were not in it."),
+    "feature_missing_total": ("feature", "Candidates that had no value for the feature."),
+    "feature_values_total": ("feature", "Values that were looked up in the feature's vocabulary."),
+    "feature_unknown_total": ("feature", "Values that were not in the feature's vocabulary."),
     "feature_missing_ratio": ("feature", "The share of candidates with no value, since the server started."),
-    "feature_unknown_ratio": ("feature", "The share of values that were unknown, since the server started."),
-    "feature_training_missing_ratio": ("feature", "The share of training's rows with no value."),
-    "feature_training_unknown_ratio": ("feature", "The share of training's values that were unknown."),
-    "bundle_info": ("bundle", "1, under the id of the bundle being served."),
-    "bundle_age_seconds": ("", "The time since that bundle was exported."),
-    "bundle_refused": ("reason", "1 while the bundle's folder holds something that cannot be taken up."),
+    "feature_unknown_ratio": ("feature", "The share of values not in the vocabulary, since the server started."),
+    "feature_training_missing_ratio": ("feature", "The share of training rows with no value."),
+    "feature_training_unknown_ratio": ("feature", "The share of training values not in the vocabulary."),
+    "bundle_info": ("bundle", "Always 1. The label is the id of the bundle being served."),
+    "bundle_age_seconds": ("", "The time since the bundle being served was exported."),
+    "bundle_refused": ("reason", "1 while the bundle's folder holds a bundle that the server has rejected."),
 }
 Key = tuple[str, str]
 """A counter's name, and its label's value."""
@@ -51,12 +51,12 @@ class Metrics:
             for name, (label, text) in METRICS.items()
             if name.endswith("_total")
         }
-        text = "From a request's headers to its answer, for those that were scored."
+        text = "The time from receiving a request's headers to answering it, for requests that were scored."
         self._seconds = Histogram(PREFIX + "request_seconds", text, registry=None, buckets=_BUCKETS)
         self._counters["worker_starts_total"].inc()
         for status in (200, 400, 500, 503):  # `rate` misses a series' first step unless it starts at 0
             self._counters["requests_total"].labels(status)
-        # A request adds one array here. To raise a counter for each feature would take as long as to score it.
+        # A request adds one array here. Incrementing a counter for each feature would take as long as scoring.
         self._pending: dict[tuple[Key | None, ...], np.ndarray] = {}
         self._lock = threading.Lock()
 

@@ -13,10 +13,10 @@ _TYPES: dict[str, dict[str, Any]] = {
     "time": {"type": ["string", "null"], "description": "ISO 8601."},
 }
 _REFUSALS = {
-    "400": "The request cannot be read. The error names the candidate, the column and the cure.",
+    "400": "The request is invalid. The error names the candidate and the column, and says how to fix it.",
     "401": "The token is missing or wrong.",
     "408": "The body came too slowly.",
-    "413": "The request is past a limit.",
+    "413": "The request exceeds a limit.",
     "415": "The body is compressed.",
     "503": "No bundle is loaded, or too many requests are waiting.",
 }
@@ -24,7 +24,7 @@ _PAGES = {
     "/schema": "The bundle, its columns and an example request.",
     "/openapi.json": "This document.",
     "/healthz": "The server is alive.",
-    "/readyz": "A bundle is loaded and warm.",
+    "/readyz": "A bundle is loaded and ready to score.",
     "/metrics": "Prometheus metrics, summed over the workers.",
 }
 _OPEN = ("/healthz", "/readyz", "/metrics")
@@ -63,12 +63,12 @@ def _schemas(schema: Mapping[str, Any]) -> dict[str, Any]:
         "context": _named("Columns"),
         "candidates": {"type": "array", "items": _named("Columns"), "maxItems": limits.CANDIDATES},
         "top": {"type": "integer", "minimum": 1, "description": "Gives only this many results, the best first."},
-        "by": {"type": "string", "enum": outputs, "description": "The output that ranks them. Default: score."},
+        "by": {"type": "string", "enum": outputs, "description": "The output to sort the results by. Default: score."},
     }
     result = {"index": {"type": "integer"}} | {name: {"type": "number"} for name in outputs}
     return {
         "Columns": _object({name: _column(each) for name, each in inputs.items()}, [])
-        | {"description": f"These must be in the context, or else in every candidate: {required}. Null is missing."},
+        | {"description": f"Required in the context or in every candidate: {required}. Null is a missing value."},
         "Request": _object(request, ["candidates"]) | {"additionalProperties": False},
         "Result": _object(result, list(result)),
         "Answer": _object(

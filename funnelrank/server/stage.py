@@ -1,7 +1,7 @@
 """The folder in TMPDIR that a supervisor shares with its workers.
 
-It holds the checked copy of the bundle that they all map, so a worker that starts again needs nothing from the bundle's
-own folder, which may be damaged by then.
+It holds the verified copy of the bundle that all the workers map. So a restarted worker needs nothing from the bundle's
+original folder, which may be damaged by then.
 """
 
 import fcntl
@@ -27,7 +27,7 @@ class State(BaseModel, frozen=True):
     """The id of the bundle to serve."""
     folder: Path | None = None
     refused: Reason | None = None
-    """Why what is in the bundle's own folder is not being served."""
+    """Why the bundle in the original folder is not being served."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Stage:
 
 @contextmanager
 def new_stage() -> Iterator[Stage]:
-    """It first removes those of servers that were killed, each of which is as large as a bundle."""
+    """First removes the stages that killed servers left behind, since each is as large as a bundle."""
     for metrics in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/metrics"):
         with suppress(OSError), _locked(metrics.parent):
             shutil.rmtree(metrics.parent)

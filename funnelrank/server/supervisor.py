@@ -1,4 +1,4 @@
-"""Holds the listening socket, and keeps the workers running. While one starts again, its connections only wait."""
+"""Holds the listening socket, and keeps the workers running. While a worker restarts, new connections wait."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ _LOOK_SECONDS = 0.5
 
 
 def supervise(bundle: Location, address: Address, token: str | None, workers: int, poll: float, wait: bool) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the requests in hand are answered."""
+    """Returns after SIGTERM or Ctrl-C, once the requests in progress are answered."""
     with _until_signalled(), _listening(address) as listener, new_stage() as stage:
         watcher, stop = Watcher(bundle, stage), threading.Event()
         if not wait:

@@ -1,4 +1,4 @@
-"""Watches a bundle's folder, and stages each new bundle that is fit to take the place of the one being served."""
+"""Watches a bundle's folder, and stages each new bundle that can safely replace the one being served."""
 
 import logging
 import shutil
@@ -39,20 +39,23 @@ class Watcher:
         while not stop.is_set():
             try:
                 self.look()
-            except Exception as error:  # whatever a new bundle does, the old one goes on
+            except Exception as error:  # whatever is wrong with a new bundle, the old one is still served
                 state = self._stage.state()
                 if str(error) != said:
                     serving = f"Still serving bundle {state.bundle}." if state.bundle else "Waiting for a bundle."
                     log.warning("%s %s", said := str(error), serving)
                 if state.refused != _reason(error):
-                    with suppress(Error):  # TMPDIR is full, and the watch must go on
+                    with suppress(Error):  # TMPDIR is full, but watching must continue
                         self._stage.announce(state.model_copy(update={"refused": _reason(error)}))
             else:
                 said = said if self._refused else None
             stop.wait(seconds)
 
     def look(self) -> None:
-        """Takes up the bundle if it is new. One that was refused waits for a change to its folder, or for a minute."""
+        """Stages the bundle if it is new.
+
+        A rejected bundle is tried again when its folder changes, or after a minute.
+        """
         entries = (each for each in self._bundle.entries() if not each.base_name.startswith("."))
         files = frozenset((each.base_name, each.size, each.mtime_ns) for each in entries)
         if self._refused and self._refused[0] == files and time.monotonic() < self._refused[1]:
@@ -82,17 +85,17 @@ class Watcher:
             if unused:
                 shutil.rmtree(unused, ignore_errors=True)  # workers that have mapped it keep their pages
         if bundle_id != before.bundle:
-            log.info("Serving bundle %s, of step %d.", bundle_id, scorer.info["step"])
+            log.info("Serving bundle %s, from training step %d.", bundle_id, scorer.info["step"])
 
     def _require_compatible(self, schema: Mapping[str, Any]) -> None:
         if self._schema and (found := incompatibilities(self._schema, schema)):
             raise Incompatible(
-                f"{self._bundle}: the new bundle {'; and '.join(found)}. Change the callers, then restart the server."
+                f"{self._bundle}: the new bundle {'; and '.join(found)}. Update the clients, then restart the server."
             )
 
 
 def incompatibilities(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """What would fail a caller who keeps to the `old` schema."""
+    """The changes that would break a client written for the `old` schema."""
     before, after = old["inputs"], new["inputs"]
     sent = {name for name, each in before.items() if each["required"]}
     found = {

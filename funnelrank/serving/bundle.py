@@ -1,7 +1,7 @@
 """A bundle's files.
 
-Each is named by its checksum, and the manifest that lists them is written last. So one rename
-replaces a bundle, on a disk or on S3, and until then the old one is whole.
+Each file is named by its checksum, and the manifest that lists them is written last. So one rename replaces a bundle,
+on a disk or on S3, and until then the old bundle is complete.
 """
 
 import hashlib
@@ -82,7 +82,7 @@ class LocalBundle:
 
 
 def is_bundle(folder: Location) -> bool:
-    """Whole or not."""
+    """Whether the folder holds a bundle, even an incomplete one."""
     return folder.is_folder() and any(_is_ours(entry.base_name) for entry in folder.entries())
 
 
@@ -94,7 +94,7 @@ def require_room(out: Location) -> None:
 def drafting(out: Location) -> Iterator[LocalBundle]:
     """Gives the files to write. The bundle appears when the block ends, or not at all.
 
-    One export at a time holds `out`, since each removes the files that are not its own.
+    It locks `out`, because each export deletes the files of any other export there.
     """
     with locked(out, f"--out: another export is writing to {out}. Wait for it to end.") as out:
         near = None if out.is_remote else out.path
@@ -113,7 +113,7 @@ def copy_bundle(bundle: Location, copy: LocalBundle, roles: Collection[str] = _S
     manifest = bundle / MANIFEST
     for _ in range(_MOST_TRIES):
         if not manifest.is_file():
-            raise UserError(f"{bundle}: is not a whole bundle: it has no {MANIFEST}. {_CURE}")
+            raise UserError(f"{bundle}: is not a complete bundle: it has no {MANIFEST}. {_CURE}")
         listed = _MANIFEST_FORMAT.decode(before := manifest.read_bytes(), manifest).get("files")
         files = checked(TypeAdapter(_Contents), listed, f"{manifest} is damaged")
         try:
@@ -130,7 +130,7 @@ def copy_bundle(bundle: Location, copy: LocalBundle, roles: Collection[str] = _S
 
 
 def describe_bundle(bundle: Location) -> tuple[str, Description]:
-    """Its id and its description. The tables and the model are not read."""
+    """The bundle's id and description. The tables and the model are not read."""
     with tempfile.TemporaryDirectory() as folder:
         copy = LocalBundle(Path(folder))
         return copy_bundle(bundle, copy, ["description"]), copy.description()
@@ -138,7 +138,7 @@ def describe_bundle(bundle: Location) -> tuple[str, Description]:
 
 def _append(bundle: Location, part: _Part, file: BinaryIO) -> None:
     if not (_OUR_FILE.fullmatch(part.name) and (stored := bundle / part.name).is_file()):
-        raise UserError(f"{bundle}: is not a whole bundle: it has no {part.name}. {_CURE}")
+        raise UserError(f"{bundle}: is not a complete bundle: it has no {part.name}. {_CURE}")
     digest = xxhash.xxh3_128()
     if stored.info().size == part.bytes:
         for start in range(0, part.bytes, _BLOCK_BYTES):

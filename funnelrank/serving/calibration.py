@@ -23,7 +23,7 @@ class Calibration(Stored):
 
 
 def fit_calibration(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray, kind: str) -> Calibration | None:
-    """Platt scaling, or for an amount one factor. None where the labels hold nothing to fit to."""
+    """Platt scaling, or a single factor for an amount. None if the labels have fewer than two distinct values."""
     counted = ~np.isnan(labels) & (weights > 0)
     predicted, labels, weights = (each[counted].astype(np.float64) for each in (predicted, labels, weights))
     if len(np.unique(labels)) < 2:
@@ -40,7 +40,10 @@ def fit_calibration(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarr
 
 
 def _logistic(inputs: np.ndarray, offsets: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Newton's method. The ridge, a unit normal prior, keeps the answer finite where the classes are apart."""
+    """Logistic regression by Newton's method.
+
+    A unit normal prior keeps the result finite if the classes are separable.
+    """
 
     def loss(at: np.ndarray) -> float:
         logits = offsets + inputs @ at

@@ -17,12 +17,12 @@ class Origin(Stored):
     data: list[dict[str, Any]] | None = None
     """The job's `data.train`."""
     time: str | None = None
-    """Of the export, in ISO 8601."""
+    """The time of the export, in ISO 8601."""
     release: str | None = None
 
 
 class Description(Stored):
-    """The labels, and `group` to `lineage`, are there so that a bundle can be measured."""
+    """The labels, `group`, `weight`, `request` and `lineage` are stored so that a bundle can be evaluated."""
 
     step: int
     origin: Origin = Origin()

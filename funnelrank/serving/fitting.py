@@ -55,7 +55,7 @@ class _Rows:
         return found
 
     def default_metric(self, goal: Output) -> str:
-        """Within requests or groups, where enough of them hold both classes for their order to be known."""
+        """A metric within requests or groups, if enough of them hold both classes. Otherwise the pooled AUC."""
         for key, within in (("ndcg@10", "request"), ("gauc", "group")):
             metric = Metric(goal.task, goal.joint, key)
             if len(self._lists(self["weight"], metric, within)["gauc"].keys) >= _FEWEST_LISTS:
@@ -124,7 +124,10 @@ def _keys(rows: pa.Table, within: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _set_aside(rows: pa.Table, seed: int) -> np.ndarray:
-    """Whole groups or requests, where there are many: a part of a list would be another list."""
+    """The rows to measure on.
+
+    Groups or requests are kept whole if there are enough, since splitting one changes its metric.
+    """
     random = np.random.default_rng(derive_seed(seed, "fuse"))
     draws = random.random(len(rows))
     for within in ("request", "group"):
@@ -145,7 +148,10 @@ def _calibrations(rows: _Rows) -> Iterator[tuple[str, Calibration]]:
 
 
 def _curve(score: Score, rows: _Rows, predictions: Columns) -> Iterator[dict[str, Any]]:
-    """Every way to share a whole among the predictions. Scaling all weights, or all powers, changes no order."""
+    """Measures a grid of weights.
+
+    Only their proportions matter, since scaling all weights or powers keeps the order.
+    """
     assert score.predictions and score.metrics and score.kind != "model"
     count = len(score.predictions)
     fine_enough = (each for each in range(1, _FINEST_GRID + 1) if comb(count + each - 1, each) <= _MOST_POINTS)
@@ -158,9 +164,9 @@ def _curve(score: Score, rows: _Rows, predictions: Columns) -> Iterator[dict[str
         for metric, value in found.items():
             if value is None:
                 raise UserError(
-                    f"DATA: {metric} is undefined on the {len(rows.table):,} rows that the score is fitted on: they "
-                    "lack one of its classes, or the groups or requests that it needs. Give more rows, or choose "
-                    "other score.metrics."
+                    f"DATA: {metric} is undefined on the {len(rows.table):,} rows that the score is fitted on. They "
+                    "lack positive or negative rows, or the groups or requests that the metric needs. Give more rows, "
+                    "or choose other score.metrics."
                 )
         yield {"weights": weights, "metrics": found, "mean": sum(found.values()) / len(found)}
 
@@ -171,8 +177,9 @@ def _fit_model(score: Score, rows: _Rows, predictions: Columns) -> Trees:
     counted = ~np.isnan(labels) & (rows["weight"] > 0)
     if counted.sum() < _FEWEST_ROWS_FOR_TREES or len(np.unique(labels[counted])) < 2:
         raise UserError(
-            f"DATA: score.label is known on {counted.sum():,} of the rows that the score is fitted on. It needs "
-            f"{_FEWEST_ROWS_FOR_TREES}, and more than one value. Give more rows, or leave out a seldom known task."
+            f"DATA: score.label is known on {counted.sum():,} of the rows that the score is fitted on. It needs at "
+            f"least {_FEWEST_ROWS_FOR_TREES} rows and two different values. Give more rows, or remove from score.label "
+            "a task whose label is often null."
         )
     side = {name: each[counted] for name, each in rows.side(score).items()}
     chosen = {name: predictions[name][counted] for name in score.predictions}

@@ -38,13 +38,13 @@ class Fusion(Stored):
     calibration: dict[str, Calibration]
     formula: Annotated[Weighted | Trees, Field(discriminator="kind")]
     metrics: list[str] = Field(default_factory=list)
-    """What it was fitted to and measured by, such as `like.joint_gauc`."""
+    """The metrics that the score was fitted to and measured by, such as `like.joint_gauc`."""
     files: list[str] = Field(default_factory=list)
     """The fingerprints of the files that it was fitted to. Fixed powers are fitted to none."""
 
 
 def served_tasks(graph: TaskGraph) -> list[str]:
-    """The tasks that the outputs depend on. An auxiliary task is one only as a link of a chain."""
+    """The tasks that the outputs depend on. That includes an auxiliary task only if it is an ancestor of an output."""
     return [name for name in graph.names if any(name in graph.chains[each.task] for each in graph.outputs)]
 
 
@@ -58,7 +58,7 @@ def output_fields(graph: TaskGraph, fusion: Fusion | None) -> list[pa.Field]:
 
 
 def prediction_columns(graph: TaskGraph, own: Columns, calibration: Mapping[str, Calibration]) -> dict[str, np.ndarray]:
-    """The products are taken after calibration, so that they stay products."""
+    """Joint predictions are multiplied after calibration, so that each stays the product of the served columns."""
     own = {name: each.astype(np.float64) for name, each in own.items()}
     own |= {name: each(own[name], graph.tasks[name].kind) for name, each in calibration.items()}
     links = {each.column: graph.chains[each.task] if each.joint else [each.task] for each in graph.outputs}

@@ -1,4 +1,4 @@
-"""A run's `fusion.json`. It holds for one checkpoint only."""
+"""A run's `fusion.json`. It is valid for one checkpoint only."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ FUSION = Format(2, checksum_since=2)
 
 
 class StaleFusion(UserError):
-    """The run has trained on since it was fused."""
+    """The run has trained further since it was fused."""
 
 
 def write_fusion(run: RunFolder, checkpoint: Saved, fusion: Fusion, result: dict[str, Any]) -> None:
@@ -28,18 +28,18 @@ def read_fusion(run: RunFolder, checkpoint: Saved) -> Fusion | None:
     stored = FUSION.read(run.fusion)
     if stored.get("checkpoint") != _identity(checkpoint):
         raise StaleFusion(
-            f"{run.fusion}: was fitted on another checkpoint than the run's best, which is now at step "
-            f"{checkpoint.progress.step}. Run `funnelrank fuse` again, or delete this file to go without a score."
+            f"{run.fusion}: was fitted on another checkpoint. The run's best checkpoint is now at step "
+            f"{checkpoint.progress.step}. Run `funnelrank fuse` again, or delete this file to continue without a score."
         )
     return checked(TypeAdapter(Fusion), stored.get("fusion"), str(run.fusion))
 
 
 def confirm_fusion(run: RunFolder, checkpoint: Saved, fusion: Fusion | None) -> None:
-    """That a fusion which was read before the workers started belongs to the checkpoint that they loaded."""
+    """Checks that a fusion which was read before the workers started belongs to the checkpoint that they loaded."""
     if fusion and read_fusion(run, checkpoint) != fusion:
         raise UserError(f"{run.fusion}: changed while it was being read. Run the command again.")
 
 
 def _identity(checkpoint: Saved) -> dict[str, float]:
-    """The seconds tell this checkpoint from one at the same step of a training that started anew."""
+    """The seconds distinguish this checkpoint from one at the same step of a run that was restarted from scratch."""
     return {"step": checkpoint.progress.step, "seconds": checkpoint.progress.seconds}

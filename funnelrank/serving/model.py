@@ -31,7 +31,7 @@ class ServedModel:
         self.schema = pa.schema(output_fields(self.graph, described.fusion))
         self.tables = MappedTables(files.path("tables"), described.encoding)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # a server's requests are its parallelism
+        options.intra_op_num_threads = 1  # a server runs requests in parallel instead
         options.log_severity_level = _ERRORS_ONLY
         self._session = onnxruntime.InferenceSession(
             files.path("model").read_bytes(), options, ["CPUExecutionProvider"]
@@ -54,7 +54,7 @@ class ServedModel:
 
 
 def in_runs(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Few enough rows at once that their padded histories stay small."""
+    """Splits batches into few enough rows that their padded histories stay small."""
     return (each.slice(start, ROWS_AT_ONCE) for each in batches for start in range(0, len(each), ROWS_AT_ONCE))
 
 

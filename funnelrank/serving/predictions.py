@@ -19,7 +19,7 @@ _MARK = b"funnelrank"
 
 
 def require_replaceable(out: Location, schema: pa.Schema) -> None:
-    """Predictions are known by their mark, or by having exactly the columns that would replace them."""
+    """Only a file of predictions may be replaced: one with our metadata, or with exactly the columns to be written."""
 
     def is_own(file: Location) -> bool:
         with file.reporting("be read"), file.filesystem.open_input_file(file.path) as source:
@@ -34,7 +34,7 @@ def require_replaceable(out: Location, schema: pa.Schema) -> None:
 
 
 def _mark(columns: list[str]) -> bytes:
-    """It names the columns, since a tool that adds some and saves the table may copy the mark along."""
+    """The metadata names the columns, since a tool that adds columns and saves the table may keep the metadata."""
     return json.dumps({"command": "predict", "columns": columns}).encode()
 
 
@@ -50,7 +50,7 @@ def predictions_file(out: Location, schema: pa.Schema, kept: int) -> Iterator[Ca
             if len(bad := np.flatnonzero(~np.isfinite(values))):
                 raise UserError(
                     f"DATA: row {rows_before + bad[0] + 1:,} gets {name} = {values[bad[0]]}, so nothing was written. "
-                    "Look in that row for an extreme value, or in the model for a module of your own that can fail."
+                    "Check that row for an extreme value. If the model has a custom module, check that module too."
                 )
         rows_before += len(rows)
         write(rows)

@@ -58,8 +58,10 @@ class RecordReader:
 
     def _no_column(self, name: str, record: Record) -> BadColumn:
         close = get_close_matches(name, [str(key) for key in record if key not in self._inputs], 1)
-        hint = f' Did you mean it by "{close[0]}"?' if close else ""
-        return BadColumn(f'no column "{name}".{hint} Add it, here or to the context; null stands for a missing value.')
+        hint = f' Is "{close[0]}" a misspelling of it?' if close else ""
+        return BadColumn(
+            f'no column "{name}".{hint} Add the column here or to the context. Use null for a missing value.'
+        )
 
     def _find(self, holder: Any, path: str) -> Any:
         if isinstance(holder, _LISTS):

@@ -65,7 +65,7 @@ def _matrix(predictions: list[np.ndarray], side: list[np.ndarray]) -> np.ndarray
 
 
 def boost(matrix: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[Any, float]:
-    """The booster and its starting value. A fifth of the rows choose the number of trees."""
+    """The booster and its base score. A fifth of the rows are held out to choose the number of trees."""
     xgboost, weights = import_xgboost("score.kind: model"), weights / weights.mean(dtype=np.float64)
     choosing = np.arange(len(labels)) % _CHOOSING_EVERY == 0
     learned, watched = (xgboost.DMatrix(matrix[at], labels[at], weight=weights[at]) for at in (~choosing, choosing))

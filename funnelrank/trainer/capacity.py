@@ -1,4 +1,4 @@
-"""What a job would take on GPUs that need not be there: the tables' plan, and the dense model beside it."""
+"""Estimates the memory that a job needs on given GPUs, without having them: the tables' plan and the dense model."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -12,7 +12,7 @@ from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.memory import COPIES_IN_TRAINING, ranker_within
 
-_UNLIMITED = 2**60  # the hosts' memory is an answer here, and not a question
+_UNLIMITED = 2**60  # the host memory needed is reported, so it must not limit the plan
 _MOST_GPUS = 1024
 _GIB = 2**30
 
@@ -54,7 +54,7 @@ def _fitted(job: Job, encoding: Encoding, cluster: Cluster) -> list[Part]:
 
 
 def _what_would_fit(job: Job, encoding: Encoding, cluster: Cluster, node: int) -> str:
-    """Each cure is one that the planner has accepted."""
+    """Suggests only changes that the planner has accepted."""
     sizes = encoding.table_bytes
     cures = [
         _more_gpus(job, encoding, cluster, node, sum(sizes.values())),
@@ -63,7 +63,7 @@ def _what_would_fit(job: Job, encoding: Encoding, cluster: Cluster, node: int) -
     ]
     return (
         f"features: {encoding.describe_size()}. "
-        f"With their optimizer state and a batch they do not fit {cluster.workers} GPU(s) of "
+        f"With their optimizer state and a batch, they do not fit on {cluster.workers} GPU(s) of "
         f"{cluster.device_memory / _GIB:g} GiB, of which {RESERVED:.0%} is kept for the dense model. What would fit:"
         + "".join(f"\n  {cure}" for cure in cures if cure)
     )

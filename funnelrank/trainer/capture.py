@@ -1,4 +1,4 @@
-"""Records a function's kernels as CUDA graphs, and replays them. A sum over the workers ends a graph and begins one."""
+"""Records a function's kernels as CUDA graphs, and replays them. Each all-reduce ends one graph and begins the next."""
 
 import gc
 import warnings
@@ -12,7 +12,7 @@ from funnelrank.trainer.reduction import REDUCE, reducing_by
 
 
 class Captured:
-    """Making one runs the function, so the caller must put its state back. Each call's outputs replace the last's."""
+    """Capturing runs the function, so the caller must restore its state. Each call overwrites the previous outputs."""
 
     def __init__(
         self, function: Callable[..., list[Tensor]], example: Sequence[Tensor], like: "Captured | None"

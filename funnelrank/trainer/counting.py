@@ -1,8 +1,8 @@
 """The counts through a run's epochs.
 
-A row may read only the counts of the batches before it, or it would see its own label. So each epoch starts them
-again: from nothing, or from what a warm start carried in. What is served is the last whole epoch's counts, or in the
-first epoch those so far. The model has been trained to read both.
+A row may read only the counts of earlier batches, or it would see its own label. So each epoch resets the counts: to
+zero, or to those that a warm start carried over. The served counts are those of the last complete epoch, or during the
+first epoch the counts so far. The model has been trained to read both.
 """
 
 from collections.abc import Iterator

@@ -22,7 +22,10 @@ _LONGEST_MEMORY = 0.2
 
 
 class DenseOptimizer:
-    """The ranker's own parameters are a working copy: of the weights in a step, and of their average between steps."""
+    """The ranker's parameters are a working copy.
+
+    They hold the weights during a step, and their average between steps.
+    """
 
     def __init__(self, job: Job, ranker: Ranker) -> None:
         self._settings, self._average_steps = job.train.optimizer, job.train.average_steps
@@ -54,7 +57,10 @@ class DenseOptimizer:
         return torch.cat([*(each for pair in padded for each in pair), *more])
 
     def step(self, gradient: Tensor, number: Tensor, kept: Tensor) -> None:
-        """`gradient` is finite, and is used up. `number` counts the steps from 1. Unless `kept`, nothing moves."""
+        """`gradient` must be finite, and is overwritten.
+
+        `number` counts steps from 1. Nothing changes unless `kept`.
+        """
         gradient, kept = gradient.view_as(self._weights), kept.to(self._weights.dtype)
         mean, square = self._moments.values()
         mean.lerp_(gradient, kept * (1 - _BETAS[0]))
@@ -70,12 +76,15 @@ class DenseOptimizer:
         self._average.lerp_(self._weights, kept / (_LONGEST_MEMORY * number).clamp(1, self._average_steps))
 
     def take_from_ranker(self, weights_too: bool) -> None:
-        """After a load, which fills the ranker with the average. A warm start begins from that."""
+        """Call after a load, which fills the ranker with the average.
+
+        A warm start also begins its weights from that.
+        """
         for each in (self._average, self._weights)[: 1 + weights_too]:
             each.copy_(self.flattened(each.detach() for each in self.parameters.values()).view_as(each))
 
     def state(self) -> list[Shard]:
-        """With the weights that it moves. What a checkpoint calls the model is their average."""
+        """The optimizer's state, including the raw weights. A checkpoint stores their average as the model."""
         parts = {key: self._views(each) for key, each in (self._moments | {"weight": self._weights}).items()}
         parts["step"] = dict(zip(self.parameters, self._steps, strict=True))
         return [

@@ -45,11 +45,11 @@ class DenseStep:
         self.health = Health(network, self.tally)
         self.gates = [each for each in network.ranker.modules() if isinstance(each, Weighing)]
         self.number = torch.zeros((), dtype=torch.int64, device=device)
-        """Of the last step."""
+        """The number of the last step."""
         self._balancer = balancer = BALANCERS[job.train.balance.kind](job.train.balance)
         self._weights = torch.tensor([task.weight for task in job.tasks.values()], device=device)
         self._balance = {key: torch.full_like(self._weights, value) for key, value in balancer.initial.items()}
-        # A task that cannot move the shared layers has no gradient there to be balanced by.
+        # A task that does not update the shared layers has no gradient there, so it cannot be balanced by gradient.
         balanced = [task.weight > 0 and not (task.stop_gradient and balancer.needs_gram) for task in job.tasks.values()]
         self._balanced = torch.tensor(balanced, device=device)
         self._is_plain_cpu = device.type == "cpu" and job.train.precision != "bf16"
@@ -121,13 +121,16 @@ class DenseStep:
         return coefficients.where(active, 1) * self._weights, balance
 
     def _backward(self, forward: _Forward, coefficients: Tensor) -> tuple[Tensor, Sequence[Tensor], Tensor, Tensor]:
-        """The dense gradient, the vectors', the losses, and a sum of the vectors'. Only the second is local."""
+        """The dense gradient, the vectors' gradients, the losses, and a checksum of the vectors' gradients.
+
+        All but the vectors' gradients are summed over the workers.
+        """
         loss = (coefficients * forward.losses).sum()
         loss = loss if forward.penalty is None else loss + forward.penalty / self._workers
         parameters = self.optimizer.parameters.values()
         gradients = torch.autograd.grad(loss, [*parameters, *forward.vectors], materialize_grads=True)
         to_parameters, to_vectors = gradients[: len(parameters)], gradients[len(parameters) :]
-        # The buffers of a user's own module travel along, so that every worker has the first one's.
+        # A custom module's buffers join the all-reduce, so that every worker gets the first worker's values.
         buffers = [each for each in self._buffers() if each.is_floating_point() and self._workers > 1]
         more = [forward.losses.detach(), torch.stack([each.sum() for each in to_vectors]).sum()[None]]
         more += [each.flatten().float() * self._network.team.is_leader for each in buffers]
@@ -151,7 +154,7 @@ class DenseStep:
         return [self.number, *self.optimizer.tensors, *self._balance.values(), *tally, *self._buffers()]
 
     def state(self) -> list[Shard]:
-        """What a checkpoint holds of that, besides the model."""
+        """The part of `tensors` that a checkpoint holds besides the model."""
         by_task = {f"balancer/{key}": each for key, each in self._balance.items()}
         by_task |= {f"tally/{key}": each for key, each in self.tally.by_task.items()}
         tasks = list(enumerate(self._job.tasks))

@@ -29,14 +29,14 @@ class Feeder:
         slots = -(-setup.order.span // workers)
         self._most_rows = setup.train.rows if setup.order.request else min(slots, setup.train.rows)
         usual = -(-job.train.batch_size // workers)
-        # The size of a sampled batch varies by about its square root. One of whole requests gets the same room.
+        # The size of a sampled batch varies by about its square root. A batch of whole requests gets the same room.
         self._usual_rows = -(-(usual + _DEVIATIONS * isqrt(usual)) // 16) * 16
 
     @contextmanager
     def batches(
         self, schedule: Schedule, steps: range, is_due: Callable[[], bool]
     ) -> Iterator[Iterator[Offer[Packed]]]:
-        """Their counts are of the rows, of each task's weight of rows, and of each task's orphans before sampling."""
+        """Each batch's counts are its rows, each task's total row weight, and each task's orphans before sampling."""
         team, reader = self._network.team, self._encoder.reader(self._setup.train)
         rows = partial(training_rows, reader, schedule, steps, team.rank, team.size, self._setup.job.thinning)
         with streaming(rows, self._network.threads, self._offer) as offers:

@@ -36,7 +36,7 @@ class Health:
         self._largest.clamp_(min=largest.where(~dropped, 0))
 
     def check(self, step: int, last_step: int) -> str | None:
-        """Stops a run that cannot end with few enough steps dropped. If only a few were, says so."""
+        """Raises `Diverged` if too many steps were dropped. Returns a warning if only a few were."""
         if not (dropped := int(self._tally.overall["dropped"])):
             return None
         times = self._team.gather(self._times_far_out.double().cpu().numpy()).sum(axis=0)
@@ -47,8 +47,10 @@ class Health:
         message = f"{cause} was not finite, and {dropped} of {step} steps were dropped."
         cure = "Lower train.optimizer.lr or embeddings.lr, set train.optimizer.clip_norm, or clip the label"
         if columns:
-            message += f" The likely cause is {listing(columns)}, which held far larger values there than elsewhere."
-            cure = "Mend or clip those values"
+            message += (
+                f" The likely cause is {listing(columns)}, which held far larger values in those steps than in others."
+            )
+            cure = "Fix or clip those values"
         if int(self._tally.overall["longest"]) >= MOST_DROPPED_IN_A_ROW or dropped > _MOST_DROPPED_SHARE * last_step:
             raise Diverged(f"Training has diverged: {message} {cure}; then train in a new run.dir.")
         return message

@@ -33,7 +33,7 @@ _LINES_BETWEEN_COSINES = 10
 
 
 def train(setup: Setup, team: Team) -> dict[str, Any]:
-    """Trains from the run's last whole checkpoint to its end, and returns the summary."""
+    """Trains from the run's last complete checkpoint to its end, and returns the summary."""
     noise = torch.random.fork_rng([team.device] if team.device.type == "cuda" else [])
     precision = matmul_precision(setup.job.train.precision)
     with monitoring(setup, team) as monitor, recording(setup, team) as recorder, noise, precision:
@@ -72,7 +72,7 @@ class _Loop:
         if not self._is_done() or self._validation_is_due():
             self._monitor.begin(self._setup.run, self._recorder.saved, self._last_step, self._tally.totals())
         if progress.step:
-            display.say(f"Going on from step {progress.step} of {self._last_step}, on {self._team.size} worker(s).")
+            display.say(f"Resuming from step {progress.step} of {self._last_step}, on {self._team.size} worker(s).")
         with display:
             if self._validation_is_due():  # the run was stopped in the middle of it
                 self._validate()
@@ -83,13 +83,16 @@ class _Loop:
             display.say(trouble, logging.WARNING)
         if progress.step < self._last_step:
             display.say(
-                f"Stopped early: no gain since step {progress.best_step}. Raise train.validate.patience to go on."
+                f"Stopped early: validation has not improved since step {progress.best_step}. To train for longer, "
+                "raise train.validate.patience."
             )
         summary: dict[str, Any] = (
             progress.summary() | self._tally.totals() | {"stopped_early": progress.step < self._last_step}
         )
         for task, count in summary["orphans"].items():
-            display.say(f'task "{task}": {count:,} events whose parent did not happen were ignored (see `orphans`).')
+            display.say(
+                f'task "{task}": {count:,} events whose parent did not happen were ignored. See tasks.{task}.orphans.'
+            )
         display.spent(progress.phase_seconds)
         self._recorder.finish(summary)
         self._monitor.finished()
@@ -102,7 +105,9 @@ class _Loop:
             clock.restart()
             for fed, following in pairwise(chain(batches, [None])):
                 assert fed
-                latest = following or fed  # a batch is taken a step ahead, so this has the news of signals and time
+                latest = (
+                    following or fed
+                )  # batches are fetched a step ahead, so this has the newest stop and save flags
                 progress.step += 1
                 progress.rows += int(fed.counts[0])
                 tracer.before(progress.step)
@@ -192,5 +197,5 @@ class _Loop:
 
     def _stopped(self) -> Stopped:
         return Stopped(
-            f"Stopped by a signal, with a checkpoint at step {self._progress.step}. The same command goes on."
+            f"Stopped by a signal, with a checkpoint at step {self._progress.step}. Run the same command to resume."
         )

@@ -1,6 +1,6 @@
-"""Gives wide layers' products to oneDNN on an AMD processor with AVX-512.
+"""Runs the matrix products of wide layers in oneDNN, on an AMD processor with AVX-512.
 
-PyTorch gives products to MKL, which leaves half of that processor's width unused, and convolutions to oneDNN, which
+PyTorch sends products to MKL, which uses only half of that processor's vector width, and convolutions to oneDNN, which
 uses all of it. A product is a convolution with a kernel of one pixel, where each row is a pixel.
 """
 
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 MKL_IS_SLOW = (
     torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 )
-# With fewer images and one thread, PyTorch keeps a kernel of one pixel from oneDNN.
+# With fewer images and one thread, PyTorch does not use oneDNN for a kernel of one pixel.
 _IMAGES = 16
 _FEWEST_ROWS, _NARROWEST = 512, 32
 

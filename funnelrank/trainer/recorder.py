@@ -36,24 +36,24 @@ class Recorder:
         self.setup, self._run, self._team = setup, setup.run, team
         self._saved_at = time.monotonic()
         self.saved = team.lead(self._resumable)
-        """The last whole checkpoint."""
+        """The last complete checkpoint."""
 
     def _resumable(self) -> Saved | None:
-        # Looked at again, now that it is locked: a restart, or another job, may have written since the launch.
+        # Checked again under the lock: a restart, or another job, may have written to the folder since the launch.
         saved = self._run.resumable(self.setup.job, self.setup.train, self.setup.valid)
         if saved and (self._run.encoding(), self._run.order()) != (self.setup.encoding, self.setup.order):
             raise UserError(f"run.dir: {self._run.root} was written by another job just now. Run the command again.")
         return saved
 
     def restore(self, shards_at: Callable[[int], list[Shard]]) -> None:
-        """Fills a step's shards from `saved`, which moves back past any checkpoint that proves damaged."""
+        """Loads a step's shards from `saved`. If that checkpoint is damaged, it falls back to the previous one."""
         while self.saved:
             try:
                 load(shards_at(self.saved.progress.step), self.saved.folder, self._team)
                 return
             except Damaged as error:
                 if self._team.is_leader:
-                    log.warning("%s This checkpoint does not count.", error)
+                    log.warning("%s Skipping this checkpoint.", error)
                 self.saved = self._team.lead(partial(self._run.checkpoints.latest, self.saved.progress.step))
 
     def begin(self, has_work: bool) -> None:
@@ -97,9 +97,9 @@ class Recorder:
                 self._team.lead(partial(checkpoints.remove, progress.step))
             if isinstance(error, UserError) and not isinstance(error, Damaged):  # the lock was lost
                 raise
-            kept = f"goes on from step {self.saved.progress.step}" if self.saved else "starts from the beginning"
+            kept = f"resumes from step {self.saved.progress.step}" if self.saved else "starts from the beginning"
             cause = str(error).rstrip(".")
-            raise Error(f"The checkpoint failed: {cause}. Once that is mended, the same command {kept}.") from error
+            raise Error(f"The checkpoint failed: {cause}. Once that is fixed, the same command {kept}.") from error
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._team.lead(partial(SUMMARY.write, self._run.summary, summary))

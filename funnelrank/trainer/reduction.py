@@ -1,4 +1,4 @@
-"""The step's sums over the workers, as an operator that the compiler leaves alone and that a capture stops at."""
+"""The step's all-reduce, as a custom operator that the compiler leaves alone and that splits a CUDA graph capture."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

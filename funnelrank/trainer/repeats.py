@@ -4,8 +4,8 @@ Most features have few values: categories, and numbers' bins. Their embeddings r
 those embeddings' products with a layer's matrix. On a CPU it is several times cheaper to multiply each value's
 embedding once, and to add up the products that a row needs. The sums are the same, in another order.
 
-A value's embedding is read from one row that has it, so that row gets the gradient of them all. The tables
-cannot tell, since they add up the gradients of equal ids. A norm over the rows could.
+A value's embedding is read from one row that has it, so that row gets the gradient of all such rows. This makes no
+difference to the tables, which add up the gradients of equal ids. It would change a norm taken over the rows.
 """
 
 from collections import Counter

@@ -1,7 +1,7 @@
-"""Runs the dense step in the fastest way that works: compiled, captured, both, or as it is written.
+"""Runs the dense step in the fastest way that works: compiled, captured, both, or eagerly.
 
-Each shape of batch is compiled and captured when it first comes. Then the first few steps of that shape, and ever
-rarer later ones, are rehearsed in each way from the same state. A way that fails or differs is given up.
+Each shape of batch is compiled and captured when it first appears. The first few steps of that shape, and later steps
+at doubling intervals, are also run in each way from the same state. A way that fails or differs is turned off.
 """
 
 import logging
@@ -31,7 +31,7 @@ Function = Callable[..., list[Tensor]]
 # parameters times rows.
 _ARITHMETIC_THAT_REPAYS = 1e13
 _GPU_STEPS_THAT_REPAY = 50_000
-_COMPILER_OPTIONS: dict[str, Any] = {"fallback_random": True}  # or it draws other noise than an eager step does
+_COMPILER_OPTIONS: dict[str, Any] = {"fallback_random": True}  # so that it draws the same noise as an eager step
 _FIRST_CHECKS = 3
 # A share of what the step changes. The compiler rounds in other places, which shows at a lower precision.
 _TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.25
@@ -61,7 +61,7 @@ class Runner:
             return function(*tensors)
 
     def gram(self, lookup: Lookup, seed: int) -> Tensor:
-        """For the log, before a step."""
+        """The Gram matrix of the tasks' gradients, for the log. Call it before the step."""
         with self._rehearsing(seed):
             gram = self._step.gram(lookup)
         return self._team.sum(gram)
@@ -90,14 +90,14 @@ class Runner:
             try:
                 with self._team.clock.paused(), self._rehearsing(seed):  # it counts as start-up
                     functions[way] = (self._compiled if way == "compile" else self._captured)(slower, tensors)
-            except Exception as error:  # it may be the compiler's, CUDA's, or from a user's own module
+            except Exception as error:  # from the compiler, CUDA or a custom module
                 cause = str(error).strip().partition("\n")[0]
                 raise UserError(f"train.{way}: {_DOING[way]} failed ({cause}).") from error
         expected, found = (self._effects(each, tensors, seed, way == "capture") for each in (slower, functions[way]))
         tolerance = _TOLERANCE if way == "capture" or self._settings.precision == "float32" else _ROUNDED_TOLERANCE
         pairs = zip(expected, found, strict=True)
         if not torch.stack([(one - other).norm() <= tolerance * one.norm() + 1e-9 for one, other in pairs]).all():
-            raise Error(f"train.{way}: after {_DOING[way]}, a step differs from an eager one.")
+            raise Error(f"train.{way}: after {_DOING[way]}, a step's result differs from that of an eager step.")
 
     def _compiled(self, function: Function, tensors: list[Tensor]) -> Function:
         """Traced first, since `torch.compile` alone would stop at the backward pass."""
@@ -115,7 +115,7 @@ class Runner:
         return Captured(function, tensors, others[0] if others else None)
 
     def _effects(self, function: Function, tensors: list[Tensor], seed: int, on_state_too: bool) -> list[Tensor]:
-        """A step's outputs, and how it moves the state. Adam would magnify a compiler's rounding there."""
+        """A step's outputs, and optionally its change to the state, where Adam would magnify a compiler's rounding."""
         with self._rehearsing(seed) as before:
             effects = function(*tensors)
             state = zip(self._step.tensors(), before, strict=True) if on_state_too else ()
@@ -124,7 +124,10 @@ class Runner:
 
     @contextmanager
     def _rehearsing(self, seed: int) -> Iterator[list[Tensor]]:
-        """Steps inside it leave no trace. Their sums wait for no worker, but double, so that a lost one shows."""
+        """Steps inside this block are undone.
+
+        An all-reduce doubles its tensor instead of waiting for other workers, so that a skipped one changes the result.
+        """
         before = [each.clone() for each in self._step.tensors()]
         self._seed_noise(seed)
         try:
@@ -137,7 +140,7 @@ class Runner:
     def _give_up(self, way: str, error: Error) -> None:
         if getattr(self._settings, way) != "auto" and isinstance(error, UserError):
             raise UserError(f"{error} Set train.{way}=false.") from error
-        self._say(logging.WARNING, f"{error} The run goes on without {_DOING[way]}.")
+        self._say(logging.WARNING, f"{error} Training continues without {_DOING[way]}.")
         self._ways.remove(way)
         for functions in self._functions.values():  # a capture is of the compiled step
             functions.pop("capture", None)
@@ -159,7 +162,7 @@ def _eagerly(step: DenseStep, lookup: Lookup, words: Tensor, *vectors: Tensor) -
 
 
 def _should_compile(network: Network, rows: int, steps: int) -> bool:
-    """A function of the job and the machine alone, so that a resumed run computes as an unbroken one does."""
+    """Depends only on the job and the machine, so that a resumed run computes exactly as an uninterrupted one."""
     if (asked := network.job.train.compile) != "auto":
         return asked
     arithmetic = sum(each.numel() for each in network.ranker.parameters()) * rows * steps

@@ -26,7 +26,7 @@ class Stepper:
         self.counting = Counting(network.tables.counts(), max(steps // job.train.epochs, 1), bool(job.run.warm_start))
         self._requested: Request | None = None
         self.gate_weights: list[Tensor] = []
-        """Of the last step, for each of `dense.gates`."""
+        """The last step's weights, for each of `dense.gates`."""
 
     def step(self, number: int, batch: Packed, following: Packed | None, wants_gram: bool = False) -> Tensor | None:
         """`number` counts from 1, and `following` is the next call's batch."""
@@ -37,7 +37,7 @@ class Stepper:
         self._requested = tables.request(following) if following else None
         clock.charge("lookup")
 
-        seed = derive_seed(job.run.seed, "step", number)  # so that a resumed run draws as an unbroken one does
+        seed = derive_seed(job.run.seed, "step", number)  # so that a resumed run draws the same noise
         gram = self._runner.gram(lookup, seed) if wants_gram else None
         outputs = self._runner(lookup, seed)
         gradients, self.gate_weights = outputs[: len(lookup.vectors)], outputs[len(lookup.vectors) :]
@@ -58,7 +58,7 @@ class Stepper:
 
 @contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
-    """TF32 is a setting of the whole process, so it is put back. The compiler reads it by its older name."""
+    """Sets TF32 for the block and restores it, since it is process-wide. The compiler reads the older `allow_tf32`."""
     matmul = torch.backends.cuda.matmul
     before, matmul.allow_tf32 = matmul.fp32_precision, precision != "float32"
     try:

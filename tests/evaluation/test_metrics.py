@@ -86,4 +86,4 @@ def test_gauc_warns_when_its_sample_cannot_hold_a_huge_group(caplog):
     grouped(200_000, 10_000, most=40_000)[0].lists()
     assert not caplog.text
     grouped(200_000, 3, most=40_000)[0].lists()
-    assert "Use a finer group" in caplog.text
+    assert "Set data.group to a finer column" in caplog.text

@@ -30,7 +30,7 @@ from tests.trainer.family import FAMILY, family_job, family_log
 pytestmark = pytest.mark.gpu
 needs_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs FBGEMM's CUDA build")
 STEPS = 12
-GIVEN_UP = re.compile("goes on without|runs eagerly")
+GIVEN_UP = re.compile("continues without|runs eagerly")
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_a_run_from_a_gpu_exports_and_goes_on_on_a_cpu(trained, tmp_path):
     ("tower", "said"),
     [
         ("Branching", "depends on its tensors' values"),
-        ("Secretive", "differs from an eager"),
+        ("Secretive", "differs from that of an eager"),
         ("Synchronising", "capturing failed"),
     ],
 )

@@ -74,14 +74,16 @@ def test_a_left_joined_label_is_drafted_with_missing(tmp_path, event, keys):
 
 def test_nulls_beside_both_classes_stay_unobserved(tmp_path):
     draft = drafted(tmp_path, "y", y=pa.array(Y, mask=np.arange(ROWS) % 4 == 0))
-    assert syntax.parse(draft)["tasks"]["y"] == {"label": "y"} and "25.0% are null, and do not count" in draft
+    assert (
+        syntax.parse(draft)["tasks"]["y"] == {"label": "y"} and "25.0% of rows with a null label are ignored" in draft
+    )
 
 
 def test_init_and_check_say_what_train_would_refuse(tmp_path, caplog):
     draft = drafted(tmp_path, "amount", amount=np.r_[2**31 - 1, random.integers(40, 80, ROWS - 1)])
     (message,) = errors(syntax.parse(draft))
     assert "a few rows hold most of the sum" in message
-    assert draft.startswith('# Mend this before you train: task "amount": a few rows') and "clip" in caplog.text
+    assert draft.startswith('# Fix this before you train: task "amount": a few rows') and "clip" in caplog.text
 
 
 def test_check_reports_padding_that_is_not_declared(tmp_path):

@@ -66,7 +66,7 @@ def test_each_column_gets_its_type(draft):
     "comment",
     [
         *("row: a row key", "request: a row key", "version: constant", "at_ms: a raw timestamp", "at: a raw timestamp"),
-        *("extras: map<", "dt: names the day's partition"),
+        *("extras: map<", "dt: the partition's date"),
     ],
 )
 def test_what_is_left_out_has_its_reason(draft, comment):
@@ -74,7 +74,9 @@ def test_what_is_left_out_has_its_reason(draft, comment):
 
 
 def test_an_outcome_is_a_comment_with_its_evidence(draft):
-    assert re.search(r"  # buy: {type: category, trusted: true}  # it is at rest unless .CLICK. happened", draft)
+    assert re.search(
+        r"  # buy: {type: category, trusted: true}  # it is blank or constant unless .CLICK. happened", draft
+    )
 
 
 def test_labels_get_their_kind_and_their_parent(draft):
@@ -106,7 +108,7 @@ def test_a_missing_day_is_named_and_outcomes_are_still_left_out(tmp_path):
     for day in (1, 2, 4, 5):
         write(funnel(500, day), tmp_path / f"dt=2026-05-0{day}" / "a")
     draft = funnelrank.init(tmp_path, labels=["click"])
-    assert re.match("# Mend this before you train: .*dt=2026-05-03.*allow_gaps", draft)
+    assert re.match("# Fix this before you train: .*dt=2026-05-03.*allow_gaps", draft)
     assert "buy" not in syntax.parse(draft)["features"]
 
 

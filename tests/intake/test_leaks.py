@@ -32,13 +32,13 @@ def leaks(folder, name, values, feature, ids=IDS, **sections):
 
 OUTCOMES = {
     "the label, scaled": ("x", CLICK * 3.0 + NOISE, "number", "it alone predicts"),
-    "a later step": ("x", BUY * NOISE, "number", "at rest unless"),
-    "a later step, with a few orphans": ("x", BUY | (NOISE < 0.001), "category", "at rest unless"),
-    "a later step, as text": ("x", np.where(BUY, "paid", "browsing"), "category", "at rest unless"),
-    "a left join": ("x", pa.array(np.ones(ROWS), mask=~BUY), "number", "at rest unless"),
-    "an order's id": ("x", np.where(BUY, np.arange(ROWS), -1), "id", "at rest unless"),
-    "a basket": ("x", [[1, 2] if each else [] for each in BUY], "category", "the length of it is at rest"),
-    "a review": ("x", pa.array(np.full(ROWS, "fits well"), mask=~BUY), "text", "at rest unless"),
+    "a later step": ("x", BUY * NOISE, "number", "blank or constant unless"),
+    "a later step, with a few orphans": ("x", BUY | (NOISE < 0.001), "category", "blank or constant unless"),
+    "a later step, as text": ("x", np.where(BUY, "paid", "browsing"), "category", "blank or constant unless"),
+    "a left join": ("x", pa.array(np.ones(ROWS), mask=~BUY), "number", "blank or constant unless"),
+    "an order's id": ("x", np.where(BUY, np.arange(ROWS), -1), "id", "blank or constant unless"),
+    "a basket": ("x", [[1, 2] if each else [] for each in BUY], "category", "the length of it is blank or constant"),
+    "a review": ("x", pa.array(np.full(ROWS, "fits well"), mask=~BUY), "text", "blank or constant unless"),
     "a review's vector": ("x", [[0.5, 1.5] if each else None for each in BUY], "vector", "whether it has a value"),
     "a history joined late": ("x", np.where(CLICK, ITEM, 999)[:, None].tolist(), HISTORY, "holds the row's item"),
     "a history as it stood at the end": (
@@ -51,11 +51,16 @@ OUTCOMES = {
         "x",
         SECONDS,
         "number",
-        r"a small tree .* (0\.99\d|1\.000) with it and 0\.[45]\d+ without",
+        r"a small tree .* (0\.99\d|1\.000) with this feature and 0\.[45]\d+ without",
     ),
-    "an event that the label does not explain": ("is_hate", NOISE < 0.01, "category", "no property of item, user"),
-    "a time spent": ("dwellTimeMs", NOISE, "number", "its name says so"),
-    "a rating that settles the label": ("rating", CLICK + 1.3 * NOISE, "number", "its name says so, and alone"),
+    "an event that the label does not explain": ("is_hate", NOISE < 0.01, "category", "not a property of item, user"),
+    "a time spent": ("dwellTimeMs", NOISE, "number", "its name suggests an outcome"),
+    "a rating that settles the label": (
+        "rating",
+        CLICK + 1.3 * NOISE,
+        "number",
+        "its name suggests an outcome, and alone",
+    ),
 }
 HONEST = {
     "a strong signal": ("x", CLICK + random.normal(0, 0.4, ROWS), "number"),
@@ -88,7 +93,7 @@ def test_an_honest_feature_is_no_suspect(tmp_path, case):
 
 def test_without_ids_a_name_needs_other_evidence(tmp_path):
     assert leaks(tmp_path, "purchase_amount", NOISE, "number", ids={}) == []
-    assert "at rest on 9" in leaks(tmp_path, "purchase_amount", NOISE * (NOISE < 0.05), "number", ids={})[0]
+    assert "blank on 9" in leaks(tmp_path, "purchase_amount", NOISE * (NOISE < 0.05), "number", ids={})[0]
 
 
 def test_a_price_may_settle_an_amount_that_has_a_parent(tmp_path):

@@ -63,7 +63,7 @@ def test_an_overlay_trains_with_its_own_command_and_job_file_and_leaves_no_secre
     run = RunFolder(locate(attempt.run))
     assert SUMMARY.read(run.summary)["rows"] == ROWS * overlay.job["train"]["epochs"]
     assert run.job().launch.workers == [workers, workers]
-    assert ("Going on from step" in attempt.log.read_text()) == is_evicted
+    assert ("Resuming from step" in attempt.log.read_text()) == is_evicted
     files = s3.filesystem().get_file_info(FileSelector(run.root.path, recursive=True))
     written = b"".join(s3.filesystem().open_input_file(each.path).read() for each in files if each.is_file)
     assert written and s3.env["AWS_SECRET_ACCESS_KEY"].encode() not in written

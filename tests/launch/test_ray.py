@@ -64,7 +64,7 @@ def test_a_job_restarts_after_losing_a_worker_and_a_stop_gets_its_checkpoint_tho
     for worker in workers:  # only the first worker prints progress; it is the one that holds the run folder
         if f"pid={worker.pid})" in next(line for line in cluster.log("first").splitlines() if "rows/s" in line):
             os.kill(worker.pid, signal.SIGKILL)
-    wait_for(lambda: "Going on from step" in cluster.log("first"), submitted, pause=0.1)
+    wait_for(lambda: "Resuming from step" in cluster.log("first"), submitted, pause=0.1)
 
     for worker in (workers := cluster.train_workers()):  # so that no checkpoint is whole within Ray's 3 s
         os.kill(worker.pid, signal.SIGSTOP)

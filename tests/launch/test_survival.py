@@ -65,7 +65,7 @@ def test_kill_9_at_several_moments_then_the_same_command_is_bit_equal_to_an_unbr
         time.sleep(0.15)
     assert process.returncode == -signal.SIGKILL
     done = run("train", file)
-    assert done.returncode == 0 and "Going on from step 1" in done.stderr
+    assert done.returncode == 0 and "Resuming from step 1" in done.stderr
     assert_same_run(tmp_path, tmp_path / "unbroken")
 
 
@@ -133,7 +133,7 @@ def test_a_full_disk_during_a_save_is_a_clear_error_and_the_previous_checkpoint_
     done = subprocess.run([*own_mounts, "sh", "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     message = done.stderr.splitlines()[-1]
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert "step-000000060" in message and "No space left on device" in message and "goes on from step 30" in message
+    assert "step-000000060" in message and "No space left on device" in message and "resumes from step 30" in message
     assert [folder.name for folder in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000000030"]
     funnelrank.train(job)
     funnelrank.train(job, [f"run.dir={tmp_path}/unbroken"])

@@ -49,7 +49,7 @@ def test_a_mistake_is_reported_before_any_worker_starts(tmp_path):
             ({"poll": float("nan")}, "--poll"),
             ({"token_file": tmp_path / "none"}, "cannot be read"),
             ({"token_file": tmp_path / "none", "no_token": True}, "contradict"),
-            ({"port": 0}, "is not a whole bundle"),
+            ({"port": 0}, "is not a complete bundle"),
         ]:
             with pytest.raises(UserError, match=message):
                 funnelrank.serve(tmp_path, **options)

@@ -63,7 +63,7 @@ def edit(path, **keys):
 
 FAULTS = [
     *((role, flip_a_bit, f"{role}-.*is damaged") for role in ("model", "tables", "description")),
-    *((role, Path.unlink, f"not a whole bundle: it has no {role}") for role in ("model", "tables", "bundle.json")),
+    *((role, Path.unlink, f"not a complete bundle: it has no {role}") for role in ("model", "tables", "bundle.json")),
     ("tables", lambda path: path.write_bytes(path.read_bytes()[:-4]), "is damaged"),
     ("bundle.json", lambda path: path.write_text(path.read_text()[:50]), "bundle.json: is damaged"),
     ("bundle.json", lambda path: path.write_bytes(b"\xff\xfe\x00"), "bundle.json: is damaged"),

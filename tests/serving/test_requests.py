@@ -100,7 +100,7 @@ def test_a_request_of_the_wrong_shape_is_refused(scorer, rows):
     first, second = rows[:2].to_pylist()
     second["prize"] = second.pop("price")
     for candidates, context, message in [
-        ([first, second], None, r'candidates\[1\]: no column "price". Did you mean it by "prize"'),
+        ([first, second], None, r'candidates\[1\]: no column "price". Is "prize" a misspelling of it'),
         ([first, 7], None, r"candidates\[1\]: is not an object"),
         ([first], {"user": 1}, r'candidates\[0\]: column "user" is in the context too'),
         (rows, {"USER": 1}, 'candidates: column "user" is in the context too'),

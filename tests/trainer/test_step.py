@@ -108,7 +108,7 @@ def test_a_compiled_step_that_comes_to_differ_from_an_eager_one_is_given_up(job,
     monkeypatch.setattr(Display, "advance", lambda _, step: plugins.SCALE.__setitem__(0, 1.0 + (step >= 7)))
     monkeypatch.setattr(runner, "_ARITHMETIC_THAT_REPAYS", 1)
     found, plugins.SCALE[0] = predictions(job, tmp_path / "auto"), 1.0
-    assert caplog.text.count("a step differs from an eager one. The run goes on without compiling") == 1
+    assert caplog.text.count("differs from that of an eager step. Training continues without compiling") == 1
     assert largest_difference(found, predictions(job, tmp_path / "eager", "train.compile=false")) < 1e-5
 
 

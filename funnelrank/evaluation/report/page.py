@@ -14,7 +14,7 @@ from funnelrank.job.schema import Job
 
 Line = Mapping[str, Any]
 _HEADLINE = {"binary": "auc", "rate": "logloss", "amount": "rmse"}
-_NEEDS_VALID = "Drawn from a validation, and there has been none. It needs data.valid."
+_NEEDS_VALID = "These charts come from a validation, and the run has had none. Validation needs data.valid."
 _NOT_LOGGED = "Nothing has been logged yet."
 _MOST_FEATURES = 20
 _BY_PART = ("rows", "auc", "gauc", "ndcg@10", "logloss", "rmse", "calibration")
@@ -67,7 +67,7 @@ def _sections(facts: Facts, shown: Line) -> list[_Section]:
             "Users and items that training did and did not see",
             _seen(shown.get("valid", {}).get("seen", {})),
             at_step,
-            "Drawn from a validation. It needs data.valid, and data.group or an item's id.",
+            "These tables come from a validation. They need data.valid, and either data.group or an item id.",
         ),
         _importance(job, facts.importance),
         _Section(
@@ -85,16 +85,19 @@ def _sections(facts: Facts, shown: Line) -> list[_Section]:
         _Section(
             "The score",
             [table("The score, and each prediction alone", facts.fused["measured"])] if facts.fused else [],
-            f"On the {facts.fused['measured_rows']:,} rows that it was not fitted on." if facts.fused else "",
-            "There is none. The fuse command makes it.",
+            f"Measured on {facts.fused['measured_rows']:,} rows that the score was not fitted on."
+            if facts.fused
+            else "",
+            "This run has no score. Run funnelrank fuse to make one.",
         ),
         _Section(
             "The score's weights",
             _search(facts.fused["curve"] or []) if facts.fused else [],
             _chosen(facts.fused) if facts.fused else "",
-            "No weights have been searched. The fuse command does that, for a blend or a product.",
+            "No weights have been searched for. funnelrank fuse searches for them when the score is a blend or a "
+            "product.",
         ),
-        _Section("Where the time went", _time(lines), "On the first worker, without start-up.", _NOT_LOGGED),
+        _Section("Where the time went", _time(lines), "Measured on the first worker, excluding start-up.", _NOT_LOGGED),
     ]
 
 
@@ -144,7 +147,7 @@ def _seen(by_column: Mapping[str, Any]) -> list[Table]:
 def _importance(job: Job, measured: Mapping[str, Any] | None) -> _Section:
     title = "Feature importance"
     if not measured:
-        return _Section(title, [], "", "It has not been measured. The importance command does that.")
+        return _Section(title, [], "", "Importance has not been measured. Run funnelrank importance to measure it.")
     figures = []
     for name, task in job.tasks.items():
         metric, entries = _HEADLINE[task.kind], []
@@ -156,10 +159,11 @@ def _importance(job: Job, measured: Mapping[str, Any] | None) -> _Section:
         entries.sort(key=lambda entry: -entry[2])
         figures += [Ranking(f"{name}: {metric} lost", entries[:_MOST_FEATURES])] if entries else []
     about = (
-        f"What is lost when one feature is permuted among {measured['rows']:,} rows, at step {measured['step']:,}, "
-        f"with its 95% interval. Up to {_MOST_FEATURES} features are shown, each with its table's memory."
+        f"How much worse each metric gets when one feature is shuffled among {measured['rows']:,} rows, at step "
+        f"{measured['step']:,}, with a 95% interval. Up to {_MOST_FEATURES} features are shown, each with the size of "
+        "its table."
     )
-    return _Section(title, figures, about, "No row counted for any task.")
+    return _Section(title, figures, about, "No task had a labelled row in the data.")
 
 
 def _conflict(lines: list[dict[str, Any]]) -> list[Chart]:
@@ -171,7 +175,10 @@ def _conflict(lines: list[dict[str, Any]]) -> list[Chart]:
 
 
 def _search(curve: list[dict[str, Any]]) -> list[Chart]:
-    """Against one prediction's share. Where several points give it the same share, the best of them."""
+    """Plots the metrics against each prediction's share of the weights.
+
+    Of points with equal shares, the best is shown.
+    """
     names, charts = list(curve[0]["weights"]) if curve else [], []
     for name in names[:1] if len(names) == 2 else names:
         best = {

@@ -26,7 +26,7 @@ from funnelrank.storage import locate
 
 log = logging.getLogger(__name__)
 _VALID_SHARE = 0.15
-# Those that GAUC is usually measured within, the most usual first.
+# Names of the columns that GAUC is usually grouped by, the most common first.
 _GROUPS = ("user|uid", "member|customer|visitor|viewer|account", "session|request|query|search", "device")
 _WIDEST_ALIGNED = 32
 Entry = tuple[dict[str, Any], str | None]
@@ -43,11 +43,12 @@ def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
             unusable = features.left_out | {name: features.notes[name] for name in features.suspects}
             reasons = listing(f"{name} ({reason})" for name, reason in unusable.items())
             raise UserError(
-                f"{path}: no column can be a feature: {reasons or 'all are labels'}. Add what rows are ranked by."
+                f"{path}: no column can be a feature: {reasons or 'all are labels'}. Add columns that describe the "
+                "user or the item."
             )
         lines = [
-            f"# Drafted from {sampled:,} of {manifest.rows:,} rows. A sample cannot prove when a value was known:",
-            "# remove any feature that is logged only after the ranking was made.",
+            f"# Drafted from {sampled:,} of {manifest.rows:,} rows. A sample cannot show when a value became known, so",
+            "# read the features below and remove any that a request would not have at ranking time.",
             *("run:", _line("dir", f"runs/{_run_name(path)}")),
             *("data:", *_data_lines(path, days, features)),
             *("features:", *_feature_lines(features)),
@@ -59,14 +60,17 @@ def draft_job(path: str, manifest: Manifest, labels: Sequence[str]) -> str:
     outcomes, refusals = _examine(draft()[1], manifest)
     for name, evidence in outcomes.items():
         features.suspect(name, evidence)
-    messages = [f"Mend this before you train: {each.message}" for each in worst_first(refusals)]
+    messages = [f"Fix this before you train: {each.message}" for each in worst_first(refusals)]
     for message in messages:  # the draft usually goes to a file, unread
         log.warning("%s", message)
     return "".join(f"# {_one_line(message)}\n" for message in messages) + draft()[0]
 
 
 def _examine(job: Job, rows: Manifest) -> tuple[dict[str, str], list[Finding]]:
-    """The suspects, and what else `train` would refuse. `rows` serve where the job's own sources are refused."""
+    """The suspected leaks, and any other error that `train` would raise.
+
+    `rows` is used if the job's sources cannot be scanned.
+    """
     found: dict[str, str] = {}
     findings: list[Finding] = []
     with noting(findings, "files"):
@@ -86,7 +90,7 @@ def _draft_sections(
     """The count of sampled rows, the features and the tasks."""
     profiles, refused = profile_columns(manifest)
     tasks, columns = _tasks(manifest, labels, profiles, refused)
-    refused |= dict.fromkeys(days[0] if days else (), "names the day's partition: its future values are all new")
+    refused |= dict.fromkeys(days[0] if days else (), "the partition's date, whose future values will all be new")
     features = draft_features({name: each for name, each in profiles.items() if name not in {*columns, *refused}})
     features.left_out |= refused
     entries = {name: _task_entry(task, parent_of(name, tasks)) for name, task in tasks.items()}
@@ -96,7 +100,7 @@ def _draft_sections(
 def _feature_lines(features: DraftFeatures) -> Iterator[str]:
     yield from _aligned({name: (spec, features.notes.get(name)) for name, spec in features.kept.items()})
     if features.suspects:
-        yield "  # These seem to be outcomes. Take one in only if it is known before the ranking is made:"
+        yield "  # These columns seem to be outcomes (label leaks). Uncomment one only if it is known at ranking time:"
         lines = _aligned({name: (spec, features.notes[name]) for name, spec in features.suspects.items()})
         yield from (f"  # {line.lstrip()}" for line in lines)
     if features.left_out:
@@ -114,10 +118,16 @@ def _tasks(
         require_columns(manifest, {column: "--label"}, [column])
         known = column if column in profiles or column in refused else column.lower()
         if known not in profiles:
-            raise UserError(f'--label: "{column}": {refused.get(known, "it is a struct")}. Name a column of outcomes.')
+            raise UserError(
+                f'--label: "{column}" cannot be a label: {refused.get(known, "it is a struct")}. Name a column of '
+                "outcomes."
+            )
         name = re.sub(r"\W+", "_", label).strip("_") or label
         if name in tasks:
-            raise UserError(f'--label: two labels would both be called "{name}". Draft one, and add the other by hand.')
+            raise UserError(
+                f'--label: two tasks would both be called "{name}". Leave one label out, and add its task to the job '
+                "file by hand."
+            )
         tasks[name] = draft_task(column, profiles[known], comparison, value)
         columns.add(known)
     return tasks, columns
@@ -127,7 +137,7 @@ def _task_entry(task: DraftTask, parent: str | None) -> Entry:
     if not parent:
         return task.spec, task.note
     method = {"method": "esmm"} if task.is_binary else {}
-    return {**task.spec, "given": parent, **method}, f"{task.note}; it follows {parent}"
+    return {**task.spec, "given": parent, **method}, f"{task.note}; happens only after {parent}"
 
 
 def _run_name(path: str) -> str:
@@ -137,7 +147,7 @@ def _run_name(path: str) -> str:
 
 
 def _sources(path: str, days: list[dict[str, str]]) -> object:
-    """One range of days, or one for each month where year and month are partitions of their own."""
+    """One range of days, or one range for each month if the year and month are separate partition keys."""
     *outer, inner = days[0]
     months = [list(run) for _, run in groupby(days, lambda day: [day[key] for key in outer])]
     sources = [{"path": path, "where": {**run[0], inner: [run[0][inner], run[-1][inner]]}} for run in months]
@@ -159,7 +169,7 @@ def _data_lines(path: str, days: list[dict[str, str]], features: DraftFeatures) 
         yield _line("valid", _sources(path, days[-held:]), f"the last {held} of {len(days)} days")
     else:
         yield _line("train", path)
-        yield "  # valid: there are no daily partitions, so a small share of the rows is held out."
+        yield "  # No `valid` is set: the data has no daily partitions, so `train` holds out a small share of the rows."
     ids = [name for name, spec in features.kept.items() if spec["type"] == "id" and "optional" not in spec]
     named = (name for words in _GROUPS for name in ids if re.search(rf"(^|[._])({words})[._]?(id|key|hash)?$", name))
     if group := next(named, None):

@@ -60,7 +60,7 @@ def draft_features(profiles: dict[str, Profile]) -> DraftFeatures:
 
 
 def _as_read(profile: Profile) -> tuple[Profile, dict[str, Any]]:
-    """The column once it is split and its padding is dropped, and the keys that ask for that."""
+    """The column after splitting and dropping its padding, and the feature keys (`split`, `pad`) that do so."""
     keys: dict[str, Any] = {}
     if len(profile.items) and (split := split_text(profile)):
         profile, keys["split"] = split
@@ -78,13 +78,13 @@ def _useless(profile: Profile) -> str | None:
     if len(values) == 1 and not np.ptp(profile.lengths):
         return "constant"
     if holds_absolute_times(profile, is_named_an_id=bool(_ID_NAME.search(profile.name))):
-        return "a raw timestamp: its future values are all new. Log the hour or an age instead"
+        return "a raw timestamp, whose future values will all be new. Log the hour of the day or an age instead"
     if profile.is_list:
         varying = profile.kind == "floats" and np.ptp(profile.lengths[profile.lengths > 0])
-        return "lists of numbers that differ in length, so not a vector" if varying else None
+        return "lists of numbers that differ in length, so they cannot be a vector" if varying else None
     is_unique = len(counts) > _FEW_VALUES and profile.distinct >= _NEARLY_ALL * len(profile.items) / profile.share
     if is_unique and (_type_of(profile) in ("id", "category") or _is_counter(profile)):
-        return "a row key: nearly every row has its own value"
+        return "a row key: nearly every row has a different value"
     return None
 
 
@@ -111,7 +111,10 @@ def _type_of(profile: Profile) -> str:
 
 
 def _are_codes(values: pa.Array, counts: np.ndarray) -> bool:
-    """Hashes are huge. Codes fill their range, and neighbouring ones differ widely in how common they are."""
+    """Whether integers are codes rather than quantities.
+
+    Hashes are huge. Other codes fill their range, and neighbouring codes differ widely in frequency.
+    """
     numbers = values.to_numpy().astype(np.float64)
     if np.median(np.abs(numbers)) > _LARGEST_QUANTITY:
         return True
@@ -120,7 +123,7 @@ def _are_codes(values: pa.Array, counts: np.ndarray) -> bool:
 
 
 def _item_of(history: Profile, ids: list[Profile]) -> Profile | None:
-    """The id whose values the list holds. Small integers are in many columns, so they must overlap both ways."""
+    """The id column whose values the list holds. Many columns hold small integers, so the overlap must go both ways."""
 
     def overlap(item: Profile) -> float:
         pairs = ((history, item), (item, history))

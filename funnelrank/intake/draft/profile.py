@@ -40,10 +40,10 @@ class Profile:
     optional: bool
     """Whether some files lack it."""
     lengths: np.ndarray
-    """Each sampled row's count of values. What is missing is no value."""
+    """The number of values in each sampled row. A missing value does not count."""
     items: pa.Array
     share: float
-    """The sample's share of all rows. A column of long lists has fewer of them than the others."""
+    """The sample's share of all rows. A column of long lists is sampled more thinly than the others."""
 
     @cached_property
     def counted(self) -> tuple[pa.Array, np.ndarray]:
@@ -57,13 +57,13 @@ class Profile:
         return distinct_in_all(self.counted[1], self.share)
 
     def by_row(self, values: np.ndarray, missing: float) -> np.ndarray:
-        """One of `values`, which go with the items, for each row."""
+        """Spreads `values`, one for each item, over the rows. A row with no item gets `missing`."""
         rows = np.full(len(self.lengths), missing)
         rows[owners(self.lengths)] = values
         return rows
 
     def keeping(self, kept: np.ndarray) -> "Profile":
-        """With only some of the items."""
+        """The same profile with only the `kept` items."""
         lengths = np.bincount(owners(self.lengths)[kept], minlength=len(self.lengths))
         return replace(self, lengths=lengths, items=self.items.filter(kept))
 
@@ -100,7 +100,7 @@ def profile_columns(manifest: Manifest) -> tuple[dict[str, Profile], dict[str, s
 
 
 def _thinned(name: str, column: pa.Array) -> pa.Array:
-    """Counting a list's items takes several times their memory, and fewer rows tell as much."""
+    """Keeps fewer rows of a column of long lists, since counting the items takes several times their memory."""
     if not (is_list(column.type) and len(column)):
         return column
     return column[:: min(int(as_lists(name, column).lengths.mean()) // _CELLS_FOR_A_LIST + 1, _MOST_THINNING)]
@@ -112,7 +112,7 @@ def _kind(name: str, stored: list[pa.DataType]) -> Kind:
     if kinds == {"integers", "floats"}:
         kinds = {"floats"}
     if len(kinds) > 1 or len(set(map(is_list, stored))) > 1:
-        raise BadColumn(f"files hold it as {' and as '.join(dict.fromkeys(map(str, stored)))}")
+        raise BadColumn(f"its type differs between files: {' and '.join(dict.fromkeys(map(str, stored)))}")
     return kinds.pop() if kinds else "integers"
 
 

@@ -1,4 +1,4 @@
-"""Drafts the `tasks` section: each label's kind, and the step that it follows."""
+"""Drafts the `tasks` section: each label's kind, and its parent in the funnel."""
 
 import math
 import re
@@ -46,9 +46,9 @@ def draft_task(column: str, profile: Profile, comparison: str, value: str) -> Dr
     labels, notes = profile.by_row(by_item, np.nan), []
     if (by_item == 1).all() and not profile.optional and np.isnan(labels).any():  # as a left join leaves it
         keys["missing"], labels = 0, np.nan_to_num(labels)
-        notes.append("a null is taken as no event")
+        notes.append("a null counts as 0")
     elif nulls := np.isnan(labels).mean():
-        notes.append(f"{nulls:.1%} are null, and do not count")
+        notes.append(f"the {nulls:.1%} of rows with a null label are ignored")
     if np.nanmin(labels) == np.nanmax(labels):
         raise UserError(
             f'--label: "{column}{comparison}{value}" is the same in all sampled rows, so there is nothing to learn. '
@@ -56,13 +56,13 @@ def draft_task(column: str, profile: Profile, comparison: str, value: str) -> Dr
         )
     is_binary = np.isin(by_item, (0, 1)).all()
     kind = {} if is_binary else {"kind": "rate" if by_item.max() <= 1 else "amount"}
-    notes.insert(0, f"{np.nanmean(labels):.2%} of rows" if is_binary else f"mean {np.nanmean(labels):.4g}")
+    notes.insert(0, f"positive in {np.nanmean(labels):.2%} of rows" if is_binary else f"mean {np.nanmean(labels):.4g}")
     keys |= {"optional": True} if profile.optional else {}
     return DraftTask({"label": {"column": column, **keys} if keys else column, **kind}, labels, "; ".join(notes))
 
 
 def _label_keys(column: str, profile: Profile, comparison: str, value: str) -> tuple[dict[str, Any], np.ndarray]:
-    """What the label says beside its column, and the label of each of the column's values."""
+    """The label's keys other than `column`, and the label value of each of the column's items."""
     values, counts = profile.counted
     if comparison not in ("", "=", "=="):
         least = _least(column, profile, comparison, value)
@@ -75,8 +75,8 @@ def _label_keys(column: str, profile: Profile, comparison: str, value: str) -> t
         return {"equals": shown[event]}, profile.places_in(values) == event
     if (numbers := values.to_numpy())[0] < 0 or np.isinf(numbers[-1]):
         raise UserError(
-            f'--label: "{column}" runs from {numbers[0]:g} to {numbers[-1]:g}, but a label is finite and not '
-            f"negative. Name the value that counts, as in --label {column}={numbers[-1]:g}, or mend the column."
+            f'--label: "{column}" runs from {numbers[0]:g} to {numbers[-1]:g}, but a label must be finite and not '
+            f"negative. Name the positive value, as in --label {column}={numbers[-1]:g}, or fix the column."
         )
     return {}, profile.items.to_numpy()
 
@@ -101,7 +101,7 @@ def _readable(column: str, values: pa.Array) -> list[Any]:
     try:
         return list((values.cast(pa.large_string()) if pa.types.is_large_binary(values.type) else values).to_pylist())
     except pa.ArrowInvalid as error:
-        raise UserError(f'--label: "{column}" holds bytes that are not text. Write it as 0 or 1.') from error
+        raise UserError(f'--label: "{column}" holds bytes that are not text. Rewrite the column as 0 or 1.') from error
 
 
 def _named(column: str, value: str, values: list[Any]) -> int:
@@ -111,10 +111,11 @@ def _named(column: str, value: str, values: list[Any]) -> int:
 
 
 def _likely_event(column: str, values: list[Any], counts: np.ndarray) -> int:
-    """Of two numbers the higher. Of two texts the one that says yes, or else the rarer."""
+    """Which of two values is the positive one: the higher number, the text that means yes, or else the rarer text."""
     if len(values) > 2:
         raise UserError(
-            f'--label: "{column}" holds {listing(values, 10)}. Name the event: --label "{column}={values[0]}".'
+            f'--label: "{column}" holds {listing(values, 10)}. Name the positive value, as in --label '
+            f'"{column}={values[0]}".'
         )
     if not isinstance(values[0], str):
         return 1
@@ -122,7 +123,7 @@ def _likely_event(column: str, values: list[Any], counts: np.ndarray) -> int:
 
 
 def parent_of(name: str, tasks: dict[str, DraftTask]) -> str | None:
-    """The narrowest binary task without which this one all but never happens."""
+    """The rarest binary task that almost always happens when this task does."""
     child = tasks[name]
 
     def precedes(parent: DraftTask) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises absolute times, however they are written. A model that learns one meets only new values when it serves."""
+"""Recognises absolute times in any format. They make poor features, because every value at serving time is new."""
 
 import re
 
@@ -27,14 +27,14 @@ def holds_absolute_times(profile: Profile, is_named_an_id: bool) -> bool:
     is_named = bool(_TIME_NAME.search(profile.name))
     if _are_calendar_digits(numbers[(low <= numbers) & (numbers <= high)], is_named):
         return True
-    # Counted from 1970. A size or a sum of money may be as large, so without a name the years must be likelier.
+    # Unix times. A size or a sum of money may be as large, so a column with no telling name must fall in recent years.
     first = 1975 if is_named else 1990
     ticks = (*_TICKS, 1 / _DAY) if re.search("(^|[._ ])(date|dt)$", profile.name, re.I) else _TICKS
     return any(first <= 1970 + low / tick / _YEAR and 1970 + high / tick / _YEAR <= 2100 for tick in ticks)
 
 
 def _are_calendar_digits(numbers: np.ndarray, is_named: bool) -> bool:
-    """As in 20260501, perhaps with the time of day after it. Under a time's name, the century may be left out."""
+    """Whether they read like 20260501, perhaps followed by a time. A column named like a time may omit the century."""
 
     def are_days(days: np.ndarray, first: int, last: int) -> bool:
         year, month, day = days // 10_000, days // 100 % 100, days % 100

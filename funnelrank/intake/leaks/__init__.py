@@ -1,4 +1,4 @@
-"""Finds the features that seem to be outcomes: what is logged only after the ranking was made."""
+"""Finds label leaks: features that seem to be outcomes, which are logged only after the ranking was made."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -32,10 +32,11 @@ def find_leaks(job: Job, encoding: Encoding, sample: Batch) -> list[Finding]:
     for name, evidence in found.items():
         others = listing((f'"{other}"' for other in found if other != name), 20)
         message = (
-            f'feature "{name}" seems to be an outcome, which would make every metric false: {evidence}. Remove it. '
-            f"If its value is known before the ranking is made, set features.{sources[name]}.trusted: true."
+            f'feature "{name}" seems to be an outcome (a label leak), which would make every metric misleading: '
+            f"{evidence}. Remove the feature. If its value is known at ranking time, set "
+            f"features.{sources[name]}.trusted: true."
         )
-        first_of_several = others and not findings  # `train` shows only that one
+        first_of_several = others and not findings  # `train` shows only the first finding
         findings.append(Finding("error", "leak", message + (f" Also suspect: {others}." if first_of_several else "")))
     return findings
 
@@ -53,11 +54,14 @@ def suspects(job: Job, encoding: Encoding, sample: Batch) -> dict[str, str]:
 
 
 def _held_whenever_high(counts: np.ndarray) -> str | None:  # [class, is held]
-    """A history that includes the event holds the item of other rows too, since an item is shown more than once."""
+    """Evidence that a history includes the row's own event.
+
+    It holds the item on some negative rows too, since an item is shown more than once.
+    """
     low, high = counts[:, 1:].sum(axis=1) / counts.sum(axis=1)
     if counts[1].sum() < _FEWEST_TELLING_ROWS or high < 1 - _MOST_STRAYS or low > 0.5:
         return None
-    return f"it holds the row's item on {high:.1%} of the sampled rows where it did, and on {low:.1%} of the others"
+    return f"it holds the row's item on {high:.1%} of the sampled positive rows, and on {low:.1%} of the others"
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class _Search:
     encoding: Encoding
     sample: Batch
     _aucs: dict[tuple[View, str], float] = field(default_factory=dict)
-    """Of each view that `plain_evidence` has tried alone, for each task."""
+    """The AUC of each view that `plain_evidence` has tried alone, for each task."""
 
     @cached_property
     def views(self) -> list[View]:
@@ -75,7 +79,7 @@ class _Search:
 
     @cached_property
     def _classes(self) -> dict[str, Classes]:
-        """An honest feature may settle an amount that has a parent, as a price does a spend. So those are left out."""
+        """Leaves out amounts that have a parent task: a valid feature can determine one, as price determines spend."""
         classes = {
             name: Classes(self.sample.own[:, at])
             for at, (name, task) in enumerate(self.job.tasks.items())
@@ -84,7 +88,7 @@ class _Search:
         return {name: each for name, each in classes.items() if each.are_enough}
 
     def plain_evidence(self, view: View) -> str | None:
-        """What one view shows by itself."""
+        """The evidence of a leak that one view gives by itself."""
         subject, best = view.what.replace("{}", "it", 1), (0.0, "")
         for task, classes in self._classes.items():
             counts = classes.counts(view.codes)
@@ -93,37 +97,38 @@ class _Search:
             if best[0] >= _GIVES_AWAY:
                 return f'{subject} alone predicts "{task}" with an AUC of {best[0]:.3f}'
             if shares := self._at_rest_unless_high(view, counts.sum(axis=0)):
-                return f'{subject} is at rest unless "{task}" happened: {shares}'
+                return f'{subject} is blank or constant unless "{task}" happened: {shares}'
             if view.is_of_candidate and (shares := _held_whenever_high(counts.sum(axis=0))):
                 return f'it seems to be joined after "{task}" happened: {shares}'
         named = names_an_outcome(view.feature.name, (task.label.column for task in self.job.tasks.values()))
         if named == "no" or view.what != "{}":
             return None
         if best[0] >= _STRONG:
-            return f'its name says so, and alone it predicts "{best[1]}" with an AUC of {best[0]:.3f}'
+            return f'its name suggests an outcome, and alone it predicts "{best[1]}" with an AUC of {best[0]:.3f}'
         if named == "maybe" or (owners := self._owners(view)):
             return None
         if owners is not None:
-            return f"its name says so, and it is no property of {listing(self._pairs)}"
+            return f"its name suggests an outcome, and it is not a property of {listing(self._pairs)}"
         resting = np.isin(view.codes, view.blank).mean()
-        return f"its name says so, and it is at rest on {resting:.1%} of rows" if resting > 0.5 else None
+        return f"its name suggests an outcome, and it is blank on {resting:.1%} of rows" if resting > 0.5 else None
 
     def _at_rest_unless_high(self, view: View, counts: np.ndarray) -> str | None:  # [class, code]
-        """A later step of the funnel is blank on all but a few stray low rows, and filled on some high ones."""
+        """A later step of the funnel is blank on nearly all negative rows, and set on some positive rows."""
 
         def telling(rest: np.ndarray) -> str | None:
             low, high = counts.sum(axis=1) - counts[:, rest[rest < counts.shape[1]]].sum(axis=1)
             by_chance = high * counts[0].sum() / counts[1].sum()  # the low rows that would be filled too
             if min(high, by_chance) < _FEWEST_TELLING_ROWS or low > _MOST_STRAYS * by_chance:
                 return None
-            return f"it is set on {high:,} sampled rows where it did, and on {low:,} where it did not"
+            return f"it is set on {high:,} sampled positive rows, and on {low:,} negative ones"
 
-        # Any usual value may stand for "nothing", but not a person's: a child's household says "never married".
+        # The most common value may stand for "nothing". That is no evidence if the feature is a property of an id:
+        # "never married" is simply the usual value among children.
         usual = telling(counts[0].argmax(keepdims=True))
         return telling(view.blank) or (usual if usual and self._owners(view) == [] else None)
 
     def beyond_the_others(self, found: set[str]) -> Iterator[tuple[str, str]]:
-        """The views with which a small tree is all but perfect, and without which it is far from that."""
+        """The views that make a small tree almost perfect, where the other features alone leave it far from perfect."""
         views = [view for view in self.views if view.feature.name not in found]
         for task, classes in self._classes.items() if self._pairs else ():
             strong = [view for view in views if self._aucs[view, task] >= _STRONG and self._owners(view) == []]
@@ -134,8 +139,8 @@ class _Search:
                 ) < _STRONG:
                     yield (
                         view.feature.name,
-                        f'a small tree predicts "{task}" with an AUC of {with_it:.3f} with it and {without:.3f} '
-                        f"without, and it is no property of {listing(self._pairs)}",
+                        f'a small tree predicts "{task}" with an AUC of {with_it:.3f} with this feature and '
+                        f"{without:.3f} without, and it is not a property of {listing(self._pairs)}",
                     )
 
     @cached_property
@@ -148,15 +153,17 @@ class _Search:
                 order = np.argsort(ids, kind="stable")
                 rows = np.stack([order[:-1], order[1:]])
                 rows = rows[:, (ids[rows[0]] == ids[rows[1]]) & (ids[rows[0]] != MISSING)]
-                is_mostly_one = (
-                    np.mean(ids == ids[order[len(ids) // 2]]) > 0.5
-                )  # as an order's id is: itself an outcome
+                # An id with one value on most rows, such as an order's id, is itself an outcome.
+                is_mostly_one = np.mean(ids == ids[order[len(ids) // 2]]) > 0.5
                 if rows.shape[1] >= _FEWEST_PAIRS and not is_mostly_one:
                     pairs[feature.name] = rows
         return pairs
 
     def _owners(self, view: View) -> list[str] | None:
-        """The ids within which the view changes far less than between any two rows. None, if no id could show it."""
+        """The ids that the view is a property of: it rarely changes within one id.
+
+        None if no id recurs often enough to tell.
+        """
         if not self._pairs:
             return None
         shares = np.bincount(view.codes) / len(view.codes)

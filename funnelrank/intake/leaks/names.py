@@ -1,4 +1,4 @@
-"""Whether a column's name says that it is what came of an impression."""
+"""Whether a column's name suggests an outcome of the impression."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _MAYBE_EVENTS = set(
     "favourite finish finished gmv install open opened order ordered paid play played rating read revenue save saved "
     "share shared skip skipped spend stars stay target view viewed visit watch".split()
 )
-# A name with any other word, such as `last`, `count`, `7d` or `user`, is taken to tell of the past.
+# A name with any other word, such as `last`, `count`, `7d` or `user`, is taken to describe past behaviour.
 _QUALIFIERS = set(
     "actual add added amount at did duration effective flag has ind is long ms page pct percent post profile ratio s "  # noqa: SIM905
     "sec seconds secs time timestamp to true ts valid value was".split()
@@ -32,6 +32,9 @@ def names_an_outcome(column: str, labels: Iterable[str]) -> Literal["yes", "mayb
 
 
 def _words(column: str) -> list[str]:
-    """Of `play_time_ms`, `playTimeMs` or `log.Play Time`. A length, as in `view_3s`, is left as its unit."""
+    """Splits `play_time_ms`, `playTimeMs` or `log.Play Time` into words.
+
+    Of a duration, as in `view_3s`, only the unit is kept.
+    """
     field = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column.rpartition(".")[2]).lower()
     return re.findall(r"[^\W_]+", re.sub(r"\d+(?=s\b)", "", field))

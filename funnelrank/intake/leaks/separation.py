@@ -1,4 +1,4 @@
-"""How well some views tell a label's high rows from its low ones."""
+"""How well some views of the features separate a label's positive rows from its negative ones."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _BRANCHES = 16
 class Classes:
     """A task's rows, in two classes and two random halves.
 
-    Each half is scored by the rates in the other, or else any id would seem perfect.
+    Each half is scored with the label rates of the other half. Otherwise any id would seem a perfect predictor.
     """
 
     def __init__(self, labels: np.ndarray) -> None:
@@ -32,7 +32,7 @@ class Classes:
         return np.bincount(self._cells * size + codes, minlength=4 * size).reshape(2, 2, size)
 
     def tree_auc(self, root: np.ndarray, others: Sequence[np.ndarray], depth: int) -> float:
-        """Of a tree that splits on `root`, and then at each level on whichever of the `others` helps most."""
+        """The AUC of a tree that splits on `root`, and then at each level on whichever of the `others` helps most."""
         counts, leaves = self.counts(root), root[self._rows].astype(np.int64)
         best, rates = auc(counts), _rates(counts)
         splits = [codes[self._rows] * min(_BRANCHES, size := int(codes.max()) + 1) // size for codes in others]
@@ -56,6 +56,6 @@ def auc(counts: np.ndarray, priors: np.ndarray | None = None) -> float:
 
 
 def _rates(counts: np.ndarray, priors: np.ndarray | None = None) -> np.ndarray:  # [half, code]
-    """The share of high rows, drawn towards the prior as one more row would draw it."""
+    """The share of positive rows, smoothed towards the prior with the weight of one row."""
     overall = counts[:, 1].sum() / counts.sum()
     return np.asarray((counts[:, 1] + (overall if priors is None else priors)) / (counts.sum(axis=1) + 1))

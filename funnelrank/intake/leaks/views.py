@@ -1,4 +1,4 @@
-"""Each way in which a feature might give a label away, reduced to a small whole number for each sampled row."""
+"""The views of a feature that might leak a label, such as its value or length. Each is a small integer for each row."""
 
 import re
 from collections.abc import Iterator
@@ -24,11 +24,11 @@ class View:
     what: str
     """A sentence's subject, with `{}` for the feature."""
     codes: np.ndarray
-    """Equal where the values are alike. A number's rise with it."""
+    """Similar values share a code. For a number, the codes rise with the value."""
     blank: np.ndarray
-    """The codes that say that nothing happened: of null, zero, false or an empty list."""
+    """The codes that mean that nothing happened: those of null, zero, false or an empty list."""
     is_of_candidate: bool = False
-    """It says whether a history holds the row's own item."""
+    """Whether this view tests if a history holds the row's own item."""
 
 
 def has_value(encoding: Encoding, feature: FeatureType, sample: Batch) -> np.ndarray:
@@ -69,6 +69,6 @@ def _keys(encoding: Encoding, feature: LookedUp, ids: np.ndarray) -> View:
     rows, codes, counts = np.unique(ids, return_inverse=True, return_counts=True)
     if isinstance(table := encoding.tables[feature.table], Vocabulary):
         blank = [row for row, value in enumerate(table.values, UNKNOWN + 1) if _BLANK.fullmatch(str(value))]
-    else:  # a hash hides the value, but only a stand-in for "none" is the id of most rows
+    else:  # the hash hides the value, but an id that fills most rows must be a placeholder for "none"
         blank = rows[counts > len(ids) / 2].tolist()
     return View(feature, "{}", codes.astype(np.int32), np.flatnonzero(np.isin(rows, [MISSING, *blank])))

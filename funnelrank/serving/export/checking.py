@@ -1,4 +1,4 @@
-"""Holds a bundle against its run."""
+"""Checks that a bundle predicts what its run does."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _AMOUNT_TOLERANCE = 1e-4
 
 @dataclass(frozen=True)
 class Answer:
-    """What the run made of some rows."""
+    """The run's dense inputs and predictions for some rows."""
 
     batch: Batch
     inputs: Mapping[str, np.ndarray]
@@ -32,13 +32,16 @@ class Answer:
 
 
 def check(model: ServedModel, answer: Answer, precision: Precision) -> float:
-    """The largest difference in a prediction. The two halves are checked apart, so that rounding hides no fault."""
+    """Returns the largest difference in a prediction.
+
+    The lookups and the dense model are checked separately, so that the tables' rounding cannot hide an error.
+    """
     looked_up = model.tables.lookup(answer.batch)
     allowed = _ROUNDING[precision] * model.tables.largest(answer.batch) + _SMALLEST_FLOAT16
     for name, expected in answer.inputs.items():
         found, expected = looked_up[name].astype(np.float64), expected.astype(np.float64)
         if found.shape != expected.shape or not (np.abs(found - expected) <= allowed).all():
-            raise _disagreement(f'its input "{name}" is not the run\'s')
+            raise _disagreement(f'its input "{name}" differs from the run\'s')
     largest = 0.0
     for name, found in model.dense(answer.inputs).items():
         expected, is_amount = answer.own[:, model.graph.index(name)], model.graph.tasks[name].kind == "amount"
@@ -51,7 +54,7 @@ def check(model: ServedModel, answer: Answer, precision: Precision) -> float:
 
 def _disagreement(what: str) -> Error:
     return Error(
-        f"The bundle was not written: {what}. If the model has a module of your own, that module must do the same "
+        f"The bundle was not written: {what}. If the model has a custom module, that module must run the same "
         "operations whatever the batch's size and values."
     )
 

@@ -1,4 +1,4 @@
-"""Made-up encoded rows, on which a bundle is held against its run. They need no data, and reach every table."""
+"""Made-up encoded rows for checking a bundle against its run. They need no data, and use every table."""
 
 import numpy as np
 

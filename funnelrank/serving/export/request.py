@@ -1,4 +1,4 @@
-"""All that `export` settles before its workers start."""
+"""Everything that `export` decides before its workers start."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime

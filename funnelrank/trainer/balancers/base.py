@@ -11,7 +11,7 @@ TINY = 1e-12
 
 
 class Signals(NamedTuple):
-    """What a step shows, the same on every worker, but for the losses where `needs_losses` is off."""
+    """A step's inputs to the balancer. They are equal on all workers, except the losses if `needs_losses` is off."""
 
     losses: Tensor  # [tasks], unweighted
     active: Tensor  # [tasks], 1 for a task that takes part in this step and 0 for the rest

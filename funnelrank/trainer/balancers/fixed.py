@@ -1,4 +1,4 @@
-"""No balancing: each task's `weight` is all there is."""
+"""No balancing: each loss is multiplied only by its task's `weight`."""
 
 import torch
 from torch import Tensor

@@ -10,7 +10,7 @@ from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import UNKNOWN, Vocabulary
 from funnelrank.trainer.telemetry.page import Value
 
-# Lookups are counted at every step. The shares read whole arrays, and a sample serves them.
+# Lookups are counted at every step. The shares need a pass over whole arrays, so they are sampled.
 _STEPS_BETWEEN_SAMPLES = 10
 
 

@@ -21,13 +21,13 @@ class Events:
             from tensorboardX.proto.event_pb2 import Event
             from tensorboardX.record_writer import RecordWriter
         except ImportError as error:
-            raise UserError(f"monitor.tensorboard: {error}. pip install tensorboardX") from error
+            raise UserError(f"monitor.tensorboard: {error}. Install it with `pip install tensorboardX`.") from error
         self._scratch = tempfile.TemporaryDirectory(prefix="funnelrank-")
         self._local = Path(self._scratch.name, "events")
         self._event, self._writer, self._written_at = Event, RecordWriter(str(self._local)), -float("inf")
 
     def begin(self, folder: Location, step: int) -> None:
-        """Has TensorBoard forget what was logged after the checkpoint that the run goes on from."""
+        """Tells TensorBoard to discard what was logged after the checkpoint that the run resumes from."""
         self._file = folder / f"events.out.tfevents.{time.time():.6f}"
         self._add(file_version="brain.Event:2")
         self._add(step=step + 1, session_log={"status": "START"})

@@ -1,4 +1,4 @@
-"""What the loop tells the monitor. Nothing here reads a tensor: it is given what the log has read already."""
+"""Passes the loop's numbers to Prometheus and TensorBoard. It reads no tensor, only values that the log has read."""
 
 import socket
 import time
@@ -32,7 +32,7 @@ def monitoring(setup: Setup, team: Team) -> Iterator["Telemetry"]:
 
 
 class Telemetry:
-    """Every worker makes the same calls. What is true of the whole run is on the first one's page alone."""
+    """Every worker makes the same calls. Metrics of the whole run appear only on the first worker's page."""
 
     def __init__(self, setup: Setup, team: Team, page: Page, events: Events | None) -> None:
         self._settings, self._tasks = setup.job.monitor, list(setup.job.tasks)
@@ -43,7 +43,7 @@ class Telemetry:
         self._show(last_step_timestamp_seconds=time.time(), end_timestamp_seconds=0, checkpoint_failures_total=0)
 
     def begin(self, run: RunFolder, saved: Saved | None, planned_steps: int, totals: Mapping[str, Any]) -> None:
-        """Once the folder is locked, and there is work to do."""
+        """Call once the folder is locked and there is work to do."""
         progress = saved.progress if saved else Progress()
         if self._events:
             self._events.begin(run.root / "tensorboard", progress.step)

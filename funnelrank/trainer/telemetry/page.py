@@ -19,16 +19,16 @@ METRICS = {
     "planned_steps": ("", "Steps in all of the run's epochs."),
     "rows_total": ("", "Rows trained on by all workers since the run began."),
     "epoch": ("", "The epoch of the last step, counted from 1."),
-    "restarts_total": ("", "Times that the workers have started again in this run's folder."),
+    "restarts_total": ("", "Times that the workers have restarted in this run's folder."),
     "last_step_timestamp_seconds": ("", "When the last step ended, or else when the workers started."),
     "end_timestamp_seconds": ("", "When the run reached its end; 0 until then."),
-    "lookups_total": ("table", "Ids that this worker has asked for since it started."),
+    "lookups_total": ("table", "Ids that this worker has looked up since it started."),
     "host_memory_bytes": ("", "This worker's resident memory."),
     "gpu_memory_bytes": ("", "What PyTorch has reserved on this worker's GPU; 0 without one."),
     "task_loss": ("task", "The mean loss between the last two lines of the log."),
-    "task_weight": ("task", "The mean coefficient of that loss."),
+    "task_weight": ("task", "The mean weight of the task's loss, after any balancer."),
     "task_rows_ratio": ("task", "The share of this worker's rows that the task is measured on."),
-    "task_label_mean": ("task", "The mean label on those rows: a binary task's rate."),
+    "task_label_mean": ("task", "The task's mean label on this worker. For a binary task, the positive rate."),
     "validation_auc": ("task", "The AUC at the last validation."),
     "validation_calibration_ratio": ("task", "Mean prediction over mean label at the last validation."),
     "gradient_norm": ("", "The mean norm of the gradient, before clipping."),
@@ -39,7 +39,7 @@ METRICS = {
     "orphan_events_total": ("task", "Events whose parent did not happen."),
     "checkpoint_duration_seconds": ("", "How long the last checkpoint took."),
     "checkpoint_failures_total": ("", "Checkpoints that have failed since the workers started."),
-    "last_checkpoint_timestamp_seconds": ("", "When the last whole one was written, or else when the workers started."),
+    "last_checkpoint_timestamp_seconds": ("", "When the last checkpoint was written, or else when workers started."),
 }
 Value = float | Mapping[str, float | None] | None
 
@@ -95,7 +95,7 @@ class Page:
         except (OSError, OverflowError, UnicodeError) as error:
             raise UserError(
                 f"monitor.port: cannot listen on {host}:{port}: {getattr(error, 'strerror', None) or error}. Choose "
-                "another monitor.port or monitor.host. Further workers on a machine take the following ports."
+                "another monitor.port or monitor.host. Each further worker on a machine uses the next port."
             ) from error
         try:
             yield
@@ -110,9 +110,9 @@ class Page:
             server.server_close()
 
     def _wait_for_the_last_scrapes(self) -> None:
-        """Or Prometheus could not tell a run that ended from one that died. With no regular scraper, no wait.
+        """Waits for Prometheus to see the end of the run, which it could otherwise not tell from a crash.
 
-        It waits for two, since Prometheus often runs as a pair and each must see the end.
+        It waits for two scrapes, since Prometheus often runs as a pair. With no regular scraper, it does not wait.
         """
         if len(times := self._scraped_at) < 2:
             return
