@@ -25,7 +25,7 @@ class Funnel:
     trees: Boosted
     ratios: dict[str, float]
     grid: list[dict[str, Any]]
-    """Each pair of ratios that was tried, with its AUCs on the rows that chose."""
+    """Each pair of ratios that was tried, with its AUCs on the validation rows."""
 
 
 def last_step(graph: TaskGraph) -> str | None:
@@ -34,7 +34,7 @@ def last_step(graph: TaskGraph) -> str | None:
     return max(steps, key=lambda name: (not graph.tasks[name].auxiliary, len(graph.chains[name])), default=None)
 
 
-def fit_funnel(graph: TaskGraph, training: Examples, choosing: Examples, seed: int) -> Funnel | None:
+def fit_funnel(graph: TaskGraph, training: Examples, valid: Examples, seed: int) -> Funnel | None:
     if not (task := last_step(graph)):
         return None
     at = graph.index(task)
@@ -48,8 +48,8 @@ def fit_funnel(graph: TaskGraph, training: Examples, choosing: Examples, seed: i
     grid: list[dict[str, Any]] = []
     for counts in product(*sizes):
         kept = dict(zip(pools, counts, strict=True))
-        trees = boost("binary", *_resampled(training, choosing, at, pools, kept), seed)
-        scores, batch = trees.predict(choosing), choosing.batch
+        trees = boost("binary", *_resampled(training, valid, at, pools, kept), seed)
+        scores, batch = trees.predict(valid), valid.batch
         point: dict[str, Any] = {
             "ratios": {kind: count / int(positives) for kind, count in kept.items()},
             "auc": weighted_auc(scores, batch.own[:, at], batch.weight),
@@ -71,19 +71,19 @@ def _negatives(batch: Batch, at: int) -> dict[str, np.ndarray]:
 
 
 def _resampled(
-    training: Examples, choosing: Examples, at: int, pools: dict[str, np.ndarray], kept: dict[str, int]
+    training: Examples, valid: Examples, at: int, pools: dict[str, np.ndarray], kept: dict[str, int]
 ) -> tuple[Labelled, Labelled]:
-    """The training rows are dropped. Those that stop the boosting are weighted to the same mix, which is less noisy."""
-    learned, watched = training.batch.weight.copy(), choosing.batch.weight.copy()
-    for kind, rows in _negatives(choosing.batch, at).items():
+    """Drops training negatives. The validation rows are weighted to the same mix instead, which is less noisy."""
+    learned, watched = training.batch.weight.copy(), valid.batch.weight.copy()
+    for kind, rows in _negatives(valid.batch, at).items():
         learned[pools[kind][kept[kind] :]] = 0
         watched[rows] *= kept[kind] / max(len(pools[kind]), 1)
     return (
         Labelled(training, training.batch.joint[:, at], learned),
-        Labelled(choosing, choosing.batch.joint[:, at], watched),
+        Labelled(valid, valid.batch.joint[:, at], watched),
     )
 
 
 def _merit(point: dict[str, Any]) -> float:
-    """An AUC that is undefined is so at every point of the grid, and has no say."""
+    """The mean of the two AUCs. An undefined AUC is undefined at every point of the grid, so it counts as zero."""
     return float((point["auc"] or 0) + (point["joint_auc"] or 0)) / 2

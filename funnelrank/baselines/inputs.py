@@ -13,7 +13,7 @@ from funnelrank.features.types.base import LookedUp
 from funnelrank.job.schema import Job
 
 _NUMBER, _CATEGORY = "q", "c"
-# Given many values to sort into two sets, a tree learns the noise.
+# With more categories than this, a tree's categorical splits overfit.
 _MOST_CATEGORIES = 64
 _FOLDS = 5
 _COPIES_OF_A_HISTORY = 4
@@ -21,7 +21,7 @@ _COPIES_OF_A_HISTORY = 4
 
 @dataclass(frozen=True)
 class Examples:
-    """Rows to learn from, or to choose on."""
+    """Training or validation rows."""
 
     matrix: np.ndarray  # [rows, inputs]
     kinds: list[str]
@@ -30,7 +30,7 @@ class Examples:
 
 
 class Tabulator:
-    """Fitted to some labelled rows, it gives the inputs of other rows."""
+    """Turns rows into the trees' inputs, with key statistics fitted to some labelled rows."""
 
     def __init__(self, job: Job, encoding: Encoding, batch: Batch) -> None:
         self._job, self._encoding = job, encoding
@@ -61,7 +61,7 @@ class Tabulator:
 
 
 def out_of_fold(job: Job, encoder: Encoder, batch: Batch, seed: int) -> Examples:
-    """The training rows' own inputs. Each fold's are fitted to the others, or they would hold its labels."""
+    """The training rows' inputs. Each fold's statistics are fitted to the other folds, so that no label leaks."""
     folds = np.random.default_rng(seed).integers(_FOLDS, size=len(batch))
     matrix = None
     for fold in range(_FOLDS):

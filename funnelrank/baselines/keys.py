@@ -1,4 +1,4 @@
-"""An id as numbers that a tree can split on: how common it is, and how its rows' labels lean."""
+"""Target encoding: an id as numbers that a tree can split on, namely its frequency and its mean labels."""
 
 import numpy as np
 

@@ -52,16 +52,16 @@ def with_products(graph: TaskGraph, own: np.ndarray) -> tuple[np.ndarray, np.nda
     return own, np.column_stack([own[:, chain].prod(axis=1) for chain in chains])
 
 
-def fit_baseline(job: Job, encoder: Encoder, training: Batch, choosing: Batch, *, with_funnel: bool) -> Baseline:
-    """Learns from `training`. The rows of `choosing` pick the numbers of trees and the funnel's ratios."""
+def fit_baseline(job: Job, encoder: Encoder, training: Batch, valid: Batch, *, with_funnel: bool) -> Baseline:
+    """Fits to `training`. The rows of `valid` decide the numbers of trees and the funnel's ratios."""
     graph, seed = job.graph, job.run.seed
     learned = out_of_fold(job, encoder, training, derive_seed(seed, "baseline", "folds"))
     inputs = Tabulator(job, encoder.encoding, training)
-    watched, trees = inputs(choosing), {}
+    watched, trees = inputs(valid), {}
     for at, (name, task) in enumerate(graph.tasks.items()):
         rows, stopping = (Labelled(each, each.batch.own[:, at], each.batch.weight) for each in (learned, watched))
         if not stopping.counted.any():
-            log.warning('no held-out row counts for task "%s", so its number of trees is not tuned.', name)
+            log.warning('task "%s" has no labelled validation row, so its number of trees is not tuned.', name)
         trees[name] = boost(task.kind, rows, stopping, derive_seed(seed, "baseline", "task", name))
         log.info("%s: %d trees on %s rows.", name, trees[name].count, f"{rows.counted.sum():,}")
     funnel = fit_funnel(graph, learned, watched, derive_seed(seed, "baseline", "funnel")) if with_funnel else None

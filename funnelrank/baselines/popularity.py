@@ -29,7 +29,7 @@ class Popularity:
 
 
 def fit_popularity(encoder: Encoder, train: Manifest) -> Popularity:
-    """From all the training rows, in memory that grows with the items. The encoder's one key is the item.
+    """Fits to all the training rows, in memory that grows with the number of items. The encoder's only key is the item.
 
     An item's mean is taken as if it had 20 more rows at the overall mean, so a rare one stays near that.
     """

@@ -1,4 +1,4 @@
-"""The bounded samples that the baseline learns from and chooses on."""
+"""The baseline's training and validation samples, which are bounded in size."""
 
 import logging
 
@@ -25,7 +25,7 @@ def training_rows(encoder: Encoder, manifest: Manifest) -> Batch:
 
 
 def hold_out(batch: Batch, seed: int) -> tuple[Batch, Batch]:
-    """The rows to learn from, and a random tenth to choose on."""
+    """The training rows, and a random tenth for validation."""
     held = np.random.default_rng(seed).permutation(len(batch)) < int(_HELD_OUT_SHARE * len(batch))
     return batch.take(np.flatnonzero(~held)), batch.take(np.flatnonzero(held))
 

@@ -43,8 +43,8 @@ class Boosted:
         return np.asarray(self.booster.inplace_predict(examples.matrix) * np.float32(self.unit))
 
 
-def boost(kind: str, training: Labelled, choosing: Labelled, seed: int) -> Boosted:
-    """Adds trees for as long as the loss on `choosing` falls."""
+def boost(kind: str, training: Labelled, valid: Labelled, seed: int) -> Boosted:
+    """Adds trees for as long as the loss on `valid` falls."""
     labels, weights = (each[training.counted].astype(np.float64) for each in (training.labels, training.weights))
     if len(np.unique(labels)) < 2:
         return Boosted(None, float(labels[0]) if len(labels) else 0.0)
@@ -64,9 +64,9 @@ def boost(kind: str, training: Labelled, choosing: Labelled, seed: int) -> Boost
 
     settings = _SETTINGS | {"objective": OBJECTIVES[kind], "base_score": mean / unit, "seed": seed % 2**31}
     learned = matrix(training, xgboost.QuantileDMatrix)
-    if not choosing.counted.any():
+    if not valid.counted.any():
         return Boosted(xgboost.train(settings, learned, _TREES_WITH_NO_STOPPING), unit)
-    watched = [(matrix(choosing, xgboost.DMatrix), "choosing")]  # quantised rows are slower to predict
+    watched = [(matrix(valid, xgboost.DMatrix), "valid")]  # quantised rows are slower to predict
     stopping = xgboost.callback.EarlyStopping(rounds=_PATIENCE, save_best=True)
     booster = xgboost.train(settings, learned, _MOST_TREES, evals=watched, callbacks=[stopping], verbose_eval=False)
     return Boosted(booster, unit)

@@ -18,7 +18,7 @@ def _leave_empty(weights: torch.Tensor) -> torch.Tensor:
 
 
 class CountCollection(EmbeddingBagCollection):
-    """A class of its own, since TorchRec chooses the sharder, and with it the optimizer, by a module's class."""
+    """A separate class, since TorchRec chooses the sharder, and with it the optimizer, by a module's class."""
 
 
 class Collections(nn.Module):
@@ -66,5 +66,5 @@ class Collections(nn.Module):
             self.add_module(collection, kind(tables=tables, device=torch.device("meta")))
 
     def shard_name(self, table: str) -> str:
-        """In a checkpoint."""
+        """The table's name in a checkpoint."""
         return table if table in self.features.get(COUNTS, ()) else f"table/{table}"

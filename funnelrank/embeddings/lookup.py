@@ -63,7 +63,7 @@ def as_inputs(lookup: Lookup, encoding: Encoding, packer: Packer) -> tuple[Input
 
 
 def _counts(lookup: Lookup) -> Tensor | None:
-    """By the features' names."""
+    """The counts, with their columns sorted by feature name."""
     if (counts := lookup.vectors.get(COUNTS)) is None or (order := lookup.order[COUNTS]) == sorted(order):
         return counts
     blocks = dict(zip(order, counts.chunk(len(order), 1), strict=True))

@@ -39,12 +39,12 @@ class Packed:
     shape: Shape
     buffer: Tensor
     sizes: list[int]
-    """Of the dense model's part, and then three for each collection."""
+    """The size of the dense model's part, and then three sizes for each collection."""
     counts: dict[str, int]
     """How many ids each feature has, in the order of the collections."""
 
     def set_totals(self, totals: np.ndarray) -> None:
-        """They are known only once the workers have compared their batches."""
+        """Writes each task's global row weight, which is known only once the workers have compared their batches."""
         self.buffer.numpy()[: len(totals)].view(np.float32)[:] = totals
 
 
@@ -65,7 +65,7 @@ class Packer:
         self._lists = [each.name for each in encoding.looked_up if each.name not in encoding.singles]
         self._values = sum(encoding.valued.values())
         self.histories = [each for each in encoding.histories if each.name not in self._features.get(BAGS, ())]
-        """Those that the model gets item by item."""
+        """The histories that the model gets item by item."""
 
     def least_shape(self, batch: Batch) -> Shape:
         longest = (int(batch.lists[each.name].lengths.max(initial=1)) for each in self.histories)

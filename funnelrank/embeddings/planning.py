@@ -99,7 +99,8 @@ def sharders(job: Job) -> list[Any]:
 def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = False) -> Any:
     """A TorchRec ShardingPlan. It allocates nothing."""
     collections = Collections(job, encoding, by_item)
-    # The planner takes the optimizer from the parameters, and not from the sharders. Untold, it leaves no room for it.
+    # The planner reads the optimizer from the parameters, not from the sharders. Without this it reserves no memory for
+    # the optimizer's state.
     for collection, module in collections.named_children():
         optimizer = "sgd" if collection == COUNTS else job.embeddings.optimizer
         apply_optimizer_in_backward(_STATE_LIKE[optimizer], module.parameters(), {})
@@ -113,7 +114,7 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
         constraints[collections.table_keys[name]] = ParameterConstraints(
             sharding_types=shardings, compute_kernels=[kernel], min_partition=4 * -(-table.dim // (4 * cluster.workers))
         )
-    for name in collections.features.get(COUNTS, ()):  # with no cache, since each epoch sets them anew from outside
+    for name in collections.features.get(COUNTS, ()):  # with no cache, since each epoch overwrites them directly
         constraints[collections.table_keys[name]] = ParameterConstraints(
             sharding_types=_SHARDINGS[: min(cluster.workers, 2)], compute_kernels=[kernel.removesuffix("_caching")]
         )
@@ -156,6 +157,6 @@ def _does_not_fit(encoding: Encoding, cluster: Cluster) -> str:
     memory = (cluster.device_memory or cluster.host_memory) / 2**30
     more = "GPUs, or embeddings.placement: uvm" if cluster.device_memory else "machines"
     return (
-        f"features: {encoding.describe_size()}. With their optimizer state and a batch they do not fit "
+        f"features: {encoding.describe_size()}. With their optimizer state and a batch, they do not fit "
         f"{cluster.workers} worker(s) of {memory:.1f} GiB. Use fewer buckets, a smaller dim, or more {more}."
     )

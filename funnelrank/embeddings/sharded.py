@@ -48,7 +48,10 @@ class ShardedTables:
             optimizer.zero_grad()  # this hands the rate to the kernels, which use it in backward
 
     def send(self, collection: str, ids: Tensor, lengths: Tensor, counts: dict[str, int]) -> Iterator[tuple[Any, ...]]:
-        """Pauses after starting each round: of counts, which the host must then wait for, and of ids."""
+        """Exchanges the counts of ids and then the ids, and yields after starting each round.
+
+        The host must wait for the counts before the second round.
+        """
         module, names = self._sharded.module.get_submodule(collection), self._features[collection]
         keys, sizes = [self._keys[name] for name in names], [counts[name] for name in names]
         features = KeyedJaggedTensor(keys, ids, lengths=lengths, stride=len(lengths) // len(keys), length_per_key=sizes)

@@ -1,4 +1,4 @@
-"""The embedding layer. A batch reaches the device, and its ids their tables, while the last batch is computed."""
+"""The embedding layer. While one batch is computed, the next is copied to the device and its ids are exchanged."""
 
 from collections.abc import Container, Iterator
 from contextlib import nullcontext
@@ -20,13 +20,13 @@ from funnelrank.workers.team import Team
 
 
 class Request(NamedTuple):
-    """One batch on its way. The lists have an entry for each collection."""
+    """One batch whose ids are being exchanged. The lists have an entry for each collection."""
 
     packed: Packed
     words: Tensor
     places: list[Tensor]
     exchanges: list[Iterator[tuple[Any, ...]]]
-    """Each takes three moves, the last of which gives what `look_up` takes."""
+    """Each yields three times. The last value is the arguments of `look_up`."""
 
 
 class Tables:
@@ -42,7 +42,7 @@ class Tables:
         self._collections = list(collections.features)
         self.packer = Packer(encoding, collections, is_pinned=is_on_gpu, has_requests=bool(listwise_column(job)))
         group = team.group if device.type == "cuda" else team.host_group
-        self._held = (
+        self._backend = (
             WholeTables(job, collections, device)
             if is_whole(job, team)
             else ShardedTables(job, collections, plan, group, device)
@@ -57,40 +57,46 @@ class Tables:
             shard.tensor.zero_()
 
     def weights(self) -> list[Shard]:
-        return [each for each in self._held.weights() if each.name.startswith("table/")]
+        return [each for each in self._backend.weights() if each.name.startswith("table/")]
 
     def counts(self) -> list[Shard]:
-        return [each for each in self._held.weights() if each.name.startswith(f"{COUNTS}/")]
+        return [each for each in self._backend.weights() if each.name.startswith(f"{COUNTS}/")]
 
     def optimizer_state(self) -> list[Shard]:
         """Adagrad's sums of squares. SGD has none."""
-        return list(self._held.optimizer_state())
+        return list(self._backend.optimizer_state())
 
     def set_learning_rate(self, rate: float) -> None:
         if rate != self._rate:
-            self._held.set_learning_rate(rate)
+            self._backend.set_learning_rate(rate)
             self._rate = rate
 
     def request(self, packed: Packed) -> Request:
-        """Starts a batch on its way. Its ids do not depend on the weights, so this can be done a step ahead."""
-        with self._aside():
+        """Starts copying a batch and exchanging its ids.
+
+        That does not depend on the weights, so it can be a step ahead.
+        """
+        with self._on_copy_stream():
             words, *parts = packed.buffer.to(self._device, non_blocking=True).split_with_sizes(packed.sizes)
             jagged = zip(self._collections, parts[::3], parts[1::3], strict=True)
-            sent = [self._held.send(collection, ids, lengths, packed.counts) for collection, ids, lengths in jagged]
+            sent = [self._backend.send(collection, ids, lengths, packed.counts) for collection, ids, lengths in jagged]
             request = Request(packed, words.to(self._team.device, non_blocking=True), parts[2::3], sent)
         self.advance(request)
         return request
 
     def advance(self, request: Request) -> None:
-        """The caller may make the second move. That is best once the GPU has work queued, since the host waits."""
-        with self._aside():
+        """Starts the exchanges' next round.
+
+        The second round blocks the host, so call this once the GPU has work queued.
+        """
+        with self._on_copy_stream():
             for exchange in request.exchanges:
                 next(exchange)
 
     def lookup(self, request: Request) -> Lookup:
         team, shape = self._team, request.packed.shape
         arrived = zip(self._collections, self._arrived(request), strict=True)
-        coming = [self._held.look_up(collection, *ids) for collection, ids in arrived]
+        coming = [self._backend.look_up(collection, *ids) for collection, ids in arrived]
         team.clock.charge("lookup")
         results = [wait() for wait in coming]
         team.clock.charge("exchange" if team.size > 1 else "lookup")
@@ -105,7 +111,7 @@ class Tables:
         return Lookup(shape, request.packed.batch.tasks, order, request.words, vectors)
 
     def _arrived(self, request: Request) -> list[tuple[Any, ...]]:
-        with self._aside():
+        with self._on_copy_stream():
             arrived = [list(exchange)[-1] for exchange in request.exchanges]
         if self._stream:
             main = torch.cuda.current_stream()
@@ -115,10 +121,10 @@ class Tables:
                 each.record_stream(main)
         return arrived
 
-    def _aside(self) -> Any:
+    def _on_copy_stream(self) -> Any:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
 
 def is_whole(job: Job, team: Team) -> bool:
-    """TorchRec also looks after the cache of `uvm` tables."""
+    """Whether the tables can bypass TorchRec. Even one worker needs it to manage the cache of `uvm` tables."""
     return team.size == 1 and not (job.embeddings.placement == "uvm" and team.device.type == "cuda")

@@ -1,4 +1,4 @@
-"""A lone worker's tables: the same FBGEMM kernels, without TorchRec, whose exchange would only copy."""
+"""The tables of a single worker: the same FBGEMM kernels, without TorchRec, whose exchange would only copy."""
 
 from collections.abc import Callable, Iterator
 from itertools import repeat

@@ -26,14 +26,14 @@ class ScoreCounts:
         self._dropped_bits = 0
         self._keys: list[np.ndarray] = [np.zeros(0, np.uint32)]
         self._weights = [np.zeros((2, 0))]
-        self._held = 0
+        self._size = 0
 
     def add(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        self._hold(_sortable(scores), np.stack([weights * labels, weights * (1 - labels)]))
+        self._append(_sortable(scores), np.stack([weights * labels, weights * (1 - labels)]))
 
     def merge(self, other: "ScoreCounts") -> None:
         self._dropped_bits = max(self._dropped_bits, other._dropped_bits)
-        self._hold(np.concatenate(other._keys), np.concatenate(other._weights, axis=1))
+        self._append(np.concatenate(other._keys), np.concatenate(other._weights, axis=1))
 
     def auc(self) -> float | None:
         self._compact()
@@ -58,11 +58,11 @@ class ScoreCounts:
         beating = 1 - (np.cumsum(positive) - positive / 2)[at] / positive.sum()
         return np.where(labels > 0, (beaten - auc) / positive.sum(), (beating - auc) / negative.sum())
 
-    def _hold(self, keys: np.ndarray, weights: np.ndarray) -> None:
+    def _append(self, keys: np.ndarray, weights: np.ndarray) -> None:
         self._keys.append(keys)
         self._weights.append(weights)
-        self._held += len(keys)
-        if self._held > 2 * self._most:
+        self._size += len(keys)
+        if self._size > 2 * self._most:
             self._compact()
 
     def _compact(self) -> None:
@@ -75,7 +75,7 @@ class ScoreCounts:
             self._dropped_bits += 1
         distinct, starts = np.unique(keys >> self._dropped_bits << self._dropped_bits, return_index=True)
         weights = np.add.reduceat(np.concatenate(self._weights, axis=1)[:, order], starts, axis=1)
-        self._keys, self._weights, self._held = [distinct], [weights], len(distinct)
+        self._keys, self._weights, self._size = [distinct], [weights], len(distinct)
 
 
 def _sortable(scores: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from funnelrank.evaluation.intervals import Z_95, standard_error, student
-from funnelrank.evaluation.measure import SLICE_THRIFT, Labels, Measure, read_labels
+from funnelrank.evaluation.measure import SLICE_MEMORY_DIVISOR, Labels, Measure, read_labels
 from funnelrank.evaluation.metrics import by_task
 from funnelrank.evaluation.slices import Slices
 from funnelrank.features.batch import Batch
@@ -79,13 +79,13 @@ class Comparison:
         """`read` gives the same rows each time that it is called: a batch, and then each model's predictions."""
         self._graph, self._slices = graph, slices
 
-        def columns(output: Output, thrift: int) -> list[_Column]:
+        def columns(output: Output, memory_divisor: int) -> list[_Column]:
             kind = graph.tasks[output.task].kind
-            return [_Column(Measure(kind, thrift, order_only=output.column == SCORE)) for _ in range(models)]
+            return [_Column(Measure(kind, memory_divisor, order_only=output.column == SCORE)) for _ in range(models)]
 
-        thrifts = [1] + [SLICE_THRIFT] * (slices.parts if slices else 0)
-        self._parts = [{each: columns(each, thrift) for each in outputs} for thrift in thrifts]
-        self._rows = [0] * len(thrifts)
+        memory_divisors = [1] + [SLICE_MEMORY_DIVISOR] * (slices.parts if slices else 0)
+        self._parts = [{each: columns(each, memory_divisor) for each in outputs} for memory_divisor in memory_divisors]
+        self._rows = [0] * len(memory_divisors)
         for batch, *predicted in read():
             for at, rows in self._split(batch):
                 self._rows[at] += len(rows)

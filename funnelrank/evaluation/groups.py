@@ -22,20 +22,20 @@ class GroupSample:
         self._most = most
         self._halvings = 0
         self._rows = [np.zeros(0, _ROW)]
-        self._held = self._seen = 0
+        self._size = self._seen = 0
 
     def add(self, groups: np.ndarray, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         rows = np.empty(len(groups), _ROW)
         rows["group"], rows["score"], rows["label"], rows["weight"] = groups, scores, labels, weights
         self._seen += len(rows)
-        self._hold(rows)
+        self._append(rows)
 
     def merge(self, other: "GroupSample") -> None:
         self._seen += other._seen
         self._halvings = max(self._halvings, other._halvings)
         self._rows = [self._chosen(np.concatenate(self._rows))]
-        self._held = len(self._rows[0])
-        self._hold(np.concatenate(other._rows))
+        self._size = len(self._rows[0])
+        self._append(np.concatenate(other._rows))
 
     def lists(self) -> Lists:
         rows = np.concatenate(self._rows)
@@ -50,10 +50,10 @@ class GroupSample:
     def _chosen(self, rows: np.ndarray) -> np.ndarray:
         return rows[rows["group"] < 2 ** (64 - self._halvings) - 1] if self._halvings else rows
 
-    def _hold(self, rows: np.ndarray) -> None:
+    def _append(self, rows: np.ndarray) -> None:
         self._rows.append(self._chosen(rows))
-        self._held += len(self._rows[-1])
-        while self._held > self._most:
+        self._size += len(self._rows[-1])
+        while self._size > self._most:
             self._halvings += 1
             self._rows = [self._chosen(np.concatenate(self._rows))]
-            self._held = len(self._rows[0])
+            self._size = len(self._rows[0])

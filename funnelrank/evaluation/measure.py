@@ -16,7 +16,7 @@ from funnelrank.evaluation.ranking import PerList
 from funnelrank.features.batch import Batch
 from funnelrank.job.metrics import DEFAULT_CUTOFF, ERRORS, ranking_keys
 
-SLICE_THRIFT = 16
+SLICE_MEMORY_DIVISOR = 16
 """There may be many slices, so each slice keeps this many times fewer scores and rows than the whole data does."""
 _EPSILON = float(np.finfo(np.float32).eps)
 _TINY = float(np.finfo(np.float32).tiny)
@@ -52,14 +52,14 @@ class Measure:
     """
 
     def __init__(
-        self, kind: str, thrift: int = 1, cutoffs: Sequence[int] = (DEFAULT_CUTOFF,), order_only: bool = False
+        self, kind: str, memory_divisor: int = 1, cutoffs: Sequence[int] = (DEFAULT_CUTOFF,), order_only: bool = False
     ) -> None:
         """`order_only` is for a score that is not in the label's units."""
         self._kind, self._ranking, self._order_only = kind, ranking_keys(kind, cutoffs), order_only
         self._rows = 0
         self._sums = np.zeros(6)
-        self._scores = ScoreCounts(MOST_SCORES // thrift)
-        self._samples: dict[str, GroupSample] = defaultdict(partial(GroupSample, MOST_ROWS // thrift))
+        self._scores = ScoreCounts(MOST_SCORES // memory_divisor)
+        self._samples: dict[str, GroupSample] = defaultdict(partial(GroupSample, MOST_ROWS // memory_divisor))
 
     def add(self, predictions: np.ndarray, labels: Labels) -> None:
         scores = predictions[labels.rows].astype(np.float64)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from funnelrank.evaluation.measure import SLICE_THRIFT, Measure, read_labels
+from funnelrank.evaluation.measure import SLICE_MEMORY_DIVISOR, Measure, read_labels
 from funnelrank.features.batch import Batch
 from funnelrank.job.graph import Output, TaskGraph
 from funnelrank.job.metrics import DEFAULT_CUTOFF
@@ -49,7 +49,7 @@ class Metrics:
         cutoffs: Sequence[int] = (DEFAULT_CUTOFF,),
         scored: bool = False,
         auxiliary: bool = True,
-        thrift: int = 1,
+        memory_divisor: int = 1,
     ) -> None:
         """`scored` measures a fused score too. Without `auxiliary`, only the tasks that are served are measured."""
         self._graph, self._rows = graph, 0
@@ -61,12 +61,14 @@ class Metrics:
             for joint in ((False, True) if task.given else (False,))
         ]
         self._measures = {
-            each: Measure(graph.tasks[each.task].kind, thrift, cutoffs, order_only=each.column == SCORE)
+            each: Measure(graph.tasks[each.task].kind, memory_divisor, cutoffs, order_only=each.column == SCORE)
             for each in [*outputs, *scored_outputs(graph.outputs if scored else [])]
         }
 
         def part() -> Metrics:
-            return Metrics(graph, cutoffs=cutoffs, scored=scored, auxiliary=auxiliary, thrift=SLICE_THRIFT)
+            return Metrics(
+                graph, cutoffs=cutoffs, scored=scored, auxiliary=auxiliary, memory_divisor=SLICE_MEMORY_DIVISOR
+            )
 
         self._splits = [(split, [part() for _ in range(split.parts)]) for split in splits]
 

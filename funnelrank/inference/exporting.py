@@ -27,7 +27,7 @@ from funnelrank.serving.tables import stored_shapes, write_tables
 from funnelrank.storage import Location
 from funnelrank.workers.team import Team
 
-# Rows, and the longest history. The first is traced, and the others show that no size was frozen in.
+# Each probe's rows and longest history. The first is traced, and the others check that the trace fixed no size.
 _PROBES = ((16, 3), (1, 0), (300, 64))
 _MEASURED_ROWS = 500_000
 _BLOCK_BYTES = 2**26
@@ -77,7 +77,7 @@ def _answer(network: Network, batch: Batch) -> Answer:
 
 
 def _blocks(encoding: Encoding, checkpoint: Location) -> Iterator[tuple[str, int, np.ndarray]]:
-    """From the checkpoint, so that no worker is sent another's shard."""
+    """Reads the tables from the checkpoint, so that no shard has to be sent between workers."""
     stored = StoredTensors(checkpoint)
     for name, (rows, width) in stored_shapes(encoding).items():
         size = _BLOCK_BYTES // (4 * width)

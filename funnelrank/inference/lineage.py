@@ -1,4 +1,4 @@
-"""Notes what a run is about to learn from. Each worker reads the users and items of its share of the rows."""
+"""Records the files, users and items that a run trains on. Each worker reads its share of the rows."""
 
 from functools import partial
 

@@ -21,7 +21,7 @@ from funnelrank.workers.team import Team
 
 
 def evaluate(scoring: Scoring, fusion: Fusion | None, new_metrics: Callable[[], Metrics], team: Team) -> dict[str, Any]:
-    """The score is always the served one, so logged bias features cost it a pass of its own."""
+    """The score is always measured as served. With logged bias features, that takes a separate pass over the data."""
     (network, checkpoint), graph, metrics = load(scoring, team), scoring.job.graph, new_metrics()
     team.lead(partial(confirm_fusion, scoring.run, checkpoint, fusion))
     encoder, rows = scoring.encoder, (scoring.data, scoring.data.pieces())

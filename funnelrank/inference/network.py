@@ -45,11 +45,14 @@ class Network:
 
     @property
     def threads(self) -> int:
-        """For the stream. A launcher gives torch the worker's share of the cores."""
+        """The number of decoding threads. The launcher has set torch's threads to this worker's share of the cores."""
         return self.job.data.threads or default_threads(torch.get_num_threads())
 
     def look_up(self, batch: Batch, shape: Shape | None = None) -> Lookup:
-        """With nothing sent ahead. Several workers must give one `shape`, unless they have the same batch."""
+        """Looks a batch up without prefetching.
+
+        All workers must give the same `shape`, unless they have the same batch.
+        """
         packer = self.tables.packer
         return self.tables.lookup(self.tables.request(packer.pack(batch, shape or packer.least_shape(batch))))
 

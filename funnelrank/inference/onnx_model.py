@@ -55,7 +55,7 @@ def write_onnx(ranker: Ranker, graph: TaskGraph, example: Mapping[str, np.ndarra
     ]
     try:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")  # what the tracer fears, export's check finds out
+            warnings.simplefilter("ignore")  # export checks the result, which catches what the tracer warns of
             torch.onnx.export(
                 _Served(ranker, names, [graph.index(name) for name in served]).eval(),
                 tuple(map(torch.from_numpy, example.values())),

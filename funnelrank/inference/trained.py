@@ -27,7 +27,7 @@ _MOST_TRIES = 30
 def load_best(network: Network, run: RunFolder, also: Callable[[Location], object] | None = None) -> Saved:
     """Loads the run's best checkpoint. `also` is whatever else the first worker must read from its folder.
 
-    A job that is still training prunes its checkpoints. So one is chosen only now, and another if it goes meanwhile.
+    A job that is still training deletes old checkpoints. So if the chosen one disappears, this chooses again.
     """
     team = network.team
     for _ in range(_MOST_TRIES):
@@ -42,10 +42,12 @@ def load_best(network: Network, run: RunFolder, also: Callable[[Location], objec
             raise
         if not team.lead(run.summary.is_file) and team.is_leader:
             which = "best" if saved.progress.best_step else "last"
-            log.warning("%s is unfinished: using step %d, its %s so far.", run.root, saved.progress.step, which)
+            log.warning(
+                "%s is unfinished: using step %d, its %s checkpoint so far.", run.root, saved.progress.step, which
+            )
         return saved
     raise Error(
-        f"{run.root}: is training, and removed {_MOST_TRIES} checkpoints in a row before they could be read. "
+        f"{run.root}: is still training, and removed {_MOST_TRIES} checkpoints in a row before they could be read. "
         "Wait for it to finish, or train with a larger checkpoint.keep."
     )
 

@@ -55,5 +55,8 @@ class Validator:
             for warning in one_class_warnings(result):
                 log.warning("data.valid: %s", warning)
             if score is None:
-                log.warning("train.validate.metric: %s is undefined, so it picks no checkpoint.", self._settings.metric)
+                log.warning(
+                    "train.validate.metric: %s is undefined on data.valid, so it cannot choose the best checkpoint.",
+                    self._settings.metric,
+                )
         return result

@@ -14,7 +14,7 @@ from funnelrank.intake.findings import Finding
 from funnelrank.intake.leaks.views import has_value
 
 _SHIFT = 0.25
-_MORE_TWINS = 0.01
+_EXCESS_DUPLICATES = 0.01
 
 
 def empty_features(encoding: Encoding, train: Batch) -> Iterator[Finding]:
@@ -67,13 +67,13 @@ def _distance(one: np.ndarray, other: np.ndarray) -> float:
 
 def _new_ids(before: np.ndarray, after: np.ndarray) -> str | None:
     """Ids come and go, so only a wholesale change counts: another prefix, or another id system."""
-    expected, seen = _share_with_twins(before), np.isin(after, before).mean()
+    expected, seen = _duplicate_share(before), np.isin(after, before).mean()
     if expected > 0.5 and seen < expected / 10 and len(after) >= 100:
         return f"has ids in data.valid of which only {seen:.1%} are in data.train"
     return None
 
 
-def _share_with_twins(keys: np.ndarray) -> float:
+def _duplicate_share(keys: np.ndarray) -> float:
     """Good and Turing's estimate of the chance that one more row from the same source is already in the sample."""
     return float(1 - np.sum(np.unique(keys, return_counts=True)[1] == 1) / len(keys))
 
@@ -81,9 +81,9 @@ def _share_with_twins(keys: np.ndarray) -> float:
 def shared_rows(train: Batch, valid: Batch, train_share: float) -> Iterator[Finding]:
     """Rows with few features often match by chance, so the baseline is how often training rows match each other."""
     before, after = _row_hashes(train), _row_hashes(valid)
-    expected, seen = _share_with_twins(before), float(np.isin(after, before).mean())
+    expected, seen = _duplicate_share(before), float(np.isin(after, before).mean())
     error = math.sqrt((expected * (1 - expected) + 1 / len(after)) * (1 / len(after) + 2 / len(before)))
-    if seen - expected > 5 * error + _MORE_TWINS * train_share:
+    if seen - expected > 5 * error + _EXCESS_DUPLICATES * train_share:
         yield Finding(
             "warning",
             "overlap",

@@ -1,8 +1,8 @@
-"""The scheduler: checks a job, has KubeRay run it, and exits as that attempt did.
+"""The scheduler: checks a job, has KubeRay run it, and exits with that attempt's exit code.
 
-Its own Job does the retrying, since KubeRay's cannot be told what to retry: that repeats a user's mistake on every GPU,
-and gives up on a lost head node. The Job tries again after exit 1, and not after exit 2. A scheduler can be killed at
-any point, and the next one takes over.
+The scheduler's Kubernetes Job does the retrying: after exit code 1, but not after 2. KubeRay cannot be told what to
+retry, so it would repeat a user's mistake on every GPU, and it gives up on a lost head node. A scheduler can be killed
+at any point, and the next one takes over.
 """
 
 import json
@@ -43,7 +43,7 @@ def once(job: JobFile, template: Template, run: Annotated[str, typer.Option()], 
 def daily(
     job: JobFile,
     template: Template,
-    runs: Annotated[str, typer.Option(help="Gets a run for each day.")],
+    runs: Annotated[str, typer.Option(help="The folder that holds each day's run.")],
     train: Annotated[str, typer.Option(help="The dt=DAY folders to train on.")],
     gate: Annotated[str, typer.Option(help="The dt=DAY folders that the gate judges on.")],
     bundle: Annotated[str, typer.Option(help="The bundle that is served.")],
@@ -51,7 +51,7 @@ def daily(
     first_day: Annotated[datetime | None, typer.Option(envvar="FIRST_DAY", formats=["%Y-%m-%d"])] = None,
     allow_drop: Annotated[list[str] | None, typer.Option(envvar="ALLOW_DROP")] = None,
 ) -> None:
-    """Trains, judges and releases each day that is not yet decided, up to yesterday."""
+    """Trains, gates and releases each day that has no decision yet, up to yesterday."""
     rayjob = RayJob(template)
     attempt, has_ended = rayjob.inherited() or (None, True)
     if attempt and not has_ended:
@@ -72,7 +72,7 @@ def _yesterday() -> date:
 
 
 def _run(rayjob: RayJob, run: str, program: list[str], job: str, keys: list[str], needed: DataLike = ()) -> None:
-    """Asks for no GPU until the job has passed `train`'s own checks, and the other rows that are needed are there."""
+    """Requests no GPU until the job has passed the checks of `train`, and the `needed` data exists."""
     keys = [*keys, f"run.dir={json.dumps(run)}"]
     attempt = Attempt(run, [*program, job, *keys])
     try:

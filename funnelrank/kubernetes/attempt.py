@@ -1,4 +1,4 @@
-"""One try at a run, on a cluster of its own. Its log and its end are kept in the run's folder, which outlives the pods.
+"""One attempt at a run, on its own cluster. Its log and exit code go in the run's folder, which outlives the pods.
 
 Run as a program, it is the RayJob's entrypoint.
 """
@@ -22,7 +22,7 @@ from funnelrank.storage import Location, locate
 log = logging.getLogger(__name__)
 ATTEMPTS = "attempts"
 VARIABLE = "FUNNELRANK_ATTEMPT"
-"""The head's environment holds the attempt. The entrypoint cannot: two shells read it on its way there."""
+"""The head pod's environment variable that holds the attempt. In the entrypoint, two shells would mangle it."""
 _SECONDS_BETWEEN_WRITES = 10
 _LAST_LINES = 30
 _END = Format()
@@ -104,5 +104,5 @@ def _last_error(lines: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: None)  # Ray signals the command too, whose last words are still to come
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Ray signals the command too; stay to store its last output
     sys.exit(run(Attempt.parse(os.environ[VARIABLE])))

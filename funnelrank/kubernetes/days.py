@@ -18,7 +18,7 @@ _ONE_DAY = timedelta(days=1)
 
 @dataclass(frozen=True)
 class Day:
-    """A day's run, which learns every day since the model that it starts from."""
+    """A day's run. It trains on all the days since the run that it warm-starts from."""
 
     run: Location
     start: Location | None
@@ -35,12 +35,12 @@ def partitions(logs: Location, days: list[date]) -> dict[str, object]:
 
 
 def is_released(bundle: Location) -> bool:
-    """A first export that was cut short has released nothing."""
+    """Whether a complete bundle exists. An interrupted first export does not count."""
     return (bundle / MANIFEST).is_file()
 
 
 def next_day(runs: Location, bundle: Location, first_day: date | None, last_day: date) -> Day | None:
-    """The earliest day that is still to be decided, if any is. No day before `first_day` is learned."""
+    """The earliest day with no decision yet, if there is one. No day before `first_day` is trained on."""
     known = _days_in(runs)
     decided = accepted = None
     for day in reversed(known):
@@ -55,8 +55,8 @@ def next_day(runs: Location, bundle: Location, first_day: date | None, last_day:
         return None
     if not (accepted or first_day or RunFolder(runs / str(day)).summary.is_file()) and is_released(bundle):
         raise UserError(
-            f"{runs}: holds no run to start from, though {bundle} has been released. Restore the released day's run, "
-            "or set FIRST_DAY to start from scratch."
+            f"{runs}: holds no run to warm-start from, though {bundle} has been released. Restore the released day's "
+            "run, or set FIRST_DAY to start from scratch."
         )
     days = [first + count * _ONE_DAY for count in range((day - first).days + 1)]
     return Day(runs / str(day), runs / str(accepted) if accepted else None, days)
@@ -71,7 +71,7 @@ def _days_in(runs: Location) -> list[date]:
 
 
 def _has_passed(run: Location) -> bool | None:
-    """None until there is a decision. A finished run that the scheduler did not make is taken as it is."""
+    """None until there is a decision. A finished run that the scheduler did not start counts as passed."""
     if (run / DECISION_FILE).is_file():
         return bool(DECISION.read(run / DECISION_FILE)["passed"])
     return True if RunFolder(run).summary.is_file() and not (run / ATTEMPTS).is_folder() else None

@@ -30,7 +30,10 @@ class RayJob:
             raise UserError(f"TEMPLATE: there is no RayJob {template}. Apply the whole overlay.")
         self._template, self.name = found, template.replace("-template", "", 1)
         if self.name == template:
-            raise UserError(f'TEMPLATE: "{template}" needs "-template" in it, since its copy is named without.')
+            raise UserError(
+                f'TEMPLATE: the name "{template}" must contain "-template". Each attempt runs under the name without '
+                "it."
+            )
         self._pause = float(os.environ.get("POLL_SECONDS", 15))
 
     def inherited(self) -> tuple[Attempt, bool] | None:
@@ -42,7 +45,7 @@ class RayJob:
         return Attempt.parse(text), _has_ended(found)
 
     def start(self, attempt: Attempt) -> None:
-        """In place of the last copy. Deleting the template deletes this one too."""
+        """Replaces the previous copy. The template owns the copy, so deleting the template deletes both."""
         while _call("DELETE", self.name):
             time.sleep(self._pause)
         template, kind = self._template["metadata"], {key: self._template[key] for key in ("apiVersion", "kind")}

@@ -1,4 +1,4 @@
-"""A day's attempt: trains, asks the gate, and exports for serving what passes. Each step can be done again."""
+"""A day's attempt: trains, runs the gate, and exports the model if it passes. Each step is safe to repeat."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ def release(
     for reason in decision["reasons"]:
         log.warning("Not released: %s", reason)
     candidate.delete()
-    DECISION.write(locate(run) / DECISION_FILE, decision)  # last, so that a day which has one is done
+    DECISION.write(locate(run) / DECISION_FILE, decision)  # written last, since it marks the day as done
 
 
 if __name__ == "__main__":

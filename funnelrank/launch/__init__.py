@@ -30,7 +30,9 @@ def launch(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
         try:
             from funnelrank.launch.ray_driver import run_on_ray
         except ImportError as error:
-            raise UserError(f"launch.backend: Ray cannot be imported ({error}). pip install 'ray[train]'") from error
+            raise UserError(
+                f"launch.backend: Ray cannot be imported ({error}). Run: pip install 'ray[default,train]>=2.61'"
+            ) from error
         return run_on_ray(settings, work)
     from funnelrank.launch.local import run_locally
     from funnelrank.launch.process import run_in_process
@@ -40,7 +42,7 @@ def launch(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
 
 
 def is_follower() -> bool:
-    """Whether this is one of the processes that torchrun starts beside the first, which alone reports."""
+    """Whether this is a torchrun process other than the first. Only the first one prints results."""
     return bool(_rank())
 
 

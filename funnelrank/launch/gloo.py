@@ -9,7 +9,7 @@ _POLL_SECONDS, _MOST_POLLS = 0.002, 1000
 def let_gloo_finish() -> None:
     """Waits until the threads that ran the last exchanges are asleep.
 
-    They let go of their tensors after the caller has gone on, and need the GIL to do so. If Python has begun to exit
+    They release their tensors after the caller has continued, and need the GIL to do so. If Python has begun to exit
     by then, the process aborts. Destroying the group ends them only if nothing else refers to it.
     """
     for _ in range(_MOST_POLLS):

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 def run_locally(settings: Launch, work: Work[T]) -> T:
-    """A worker that crashes or is killed starts them all again, up to `max_failures` times."""
+    """If a worker crashes or is killed, all the workers restart, up to `max_failures` times."""
     workers = settings.workers[1]
     choose_device(settings, 0, workers)
     stop, failures = threading.Event(), 0
@@ -45,8 +45,13 @@ def run_locally(settings: Launch, work: Work[T]) -> T:
         if stop.is_set():
             raise Stopped("Stopped by a signal, with no new checkpoint.")
         if (failures := failures + 1) > settings.max_failures:
-            raise Error(f"{crash}. Training goes on from its last checkpoint if you run it again.")
-        log.warning("%s. Starting the workers again (%d of launch.max_failures).", crash, failures)
+            raise Error(f"{crash}. Run the command again; training resumes from its last checkpoint.")
+        log.warning(
+            "%s. Restarting the workers (restart %d of %d, set by launch.max_failures).",
+            crash,
+            failures,
+            settings.max_failures,
+        )
 
 
 def _attempt(folder: Path, workers: int, threads: int, stop: threading.Event) -> str:
@@ -84,7 +89,7 @@ def _attempt(folder: Path, workers: int, threads: int, stop: threading.Event) ->
             processes.wait(period=0.1)
     finally:
         processes.close()
-    # When one worker dies the others fail too, on their next exchange. So a signal, or else the first crash.
+    # When one worker dies, the others fail on their next exchange. So report a signal, or else the first crash.
     for rank, status in processes.statuses.items():
         if status and status < 0:
             return f"Worker {rank} ended with {signal.Signals(-status).name}"
@@ -98,7 +103,10 @@ class _Processes(SubprocessContext):
     """How the workers had ended by themselves, before the rest were killed."""
 
     def close(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
-        """With a worker gone, the rest cannot take the checkpoint that SIGTERM asks for; they would only wait."""
+        """Kills the workers.
+
+        With one gone, the rest cannot write the checkpoint that SIGTERM asks for, and would hang.
+        """
         if not hasattr(self, "statuses"):
             self.statuses = {rank: each.proc.poll() for rank, each in self.subprocess_handlers.items()}
         super().close(signal.SIGKILL, timeout)

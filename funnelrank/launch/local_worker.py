@@ -13,7 +13,7 @@ from funnelrank.errors import Error
 
 
 def _end_with(launcher: int) -> None:
-    """A launcher that is killed outright must leave no worker to hold the run folder."""
+    """Exits when the launcher dies, so that no orphaned worker keeps the run folder locked."""
     while os.getppid() == launcher:
         time.sleep(0.1)
     os._exit(1)

@@ -32,7 +32,7 @@ def run_in_process(settings: Launch, work: Work[T]) -> T:
 
 def run_as_started(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
     """The workers are the processes that torchrun started, or those of a group that the caller made."""
-    if not dist.is_initialized():  # kept to the end, since torchrun's store serves one group and a script may go on
+    if not dist.is_initialized():  # kept until exit: torchrun's store serves one group, and a script may call again
         workers = int(os.environ["LOCAL_WORLD_SIZE"])
         if settings.cpus_per_worker or os.environ.get("OMP_NUM_THREADS", "1") == "1":  # torchrun's own default
             torch.set_num_threads(settings.share_of_cores(workers))
@@ -91,7 +91,7 @@ def become_worker(device: torch.device, stop: threading.Event, timeout: timedelt
 
 
 def explained(crash: str, settings: Launch) -> str:
-    """Adds the cause to Gloo's words for a worker that never answered."""
+    """Adds an explanation to Gloo's timeout error."""
     if "Timed out waiting" not in crash:
         return crash
     minutes = settings.timeout_minutes

@@ -57,7 +57,9 @@ def _fit(*arguments: Any) -> Any:
     try:
         from funnelrank.launch.ray_train import fit
     except ImportError as error:
-        return UserError(f"launch.backend: Ray Train cannot be imported ({error}). pip install 'ray[train]'")
+        return UserError(
+            f"launch.backend: Ray Train cannot be imported ({error}). Run: pip install 'ray[default,train]>=2.61'"
+        )
     return fit(*arguments)
 
 
@@ -67,19 +69,21 @@ def worker_resources(settings: Launch, use_gpu: bool) -> dict[str, float]:
     if use_gpu and not settings.cpus_per_worker and "CPU" not in (settings.resources or {}):
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
         if not nodes:
-            log.warning("launch: there is no GPU node yet, so each worker gets one core. Set launch.cpus_per_worker.")
+            log.warning(
+                "launch: there is no GPU node yet, so each worker gets one core. Set launch.cpus_per_worker for more."
+            )
         shares = (node.get("CPU", 0) * resources["GPU"] // node["GPU"] for node in nodes)
         resources["CPU"] = max(min(shares, default=1), 1)
     return resources
 
 
 def _warn_if_short(resources: dict[str, float], workers: int) -> None:
-    """An autoscaler may yet add nodes, so this is no error; but Ray would wait for them without a word."""
+    """Not an error, since an autoscaler may add nodes. Ray itself would wait for them silently."""
     present = ray.cluster_resources()
     for name, amount in resources.items():
         if present.get(name, 0) < amount * workers:
             log.warning(
-                "launch: the workers need %g %s, and the cluster has %g. Waiting for it to grow.",
+                "launch: the workers need %g %s, and the cluster has %g. Waiting for the cluster to grow.",
                 amount * workers,
                 name,
                 present.get(name, 0),

@@ -1,11 +1,11 @@
-"""Stops a Ray job with a checkpoint, whatever becomes of its driver. Run as a program, it is a pod's preStop hook.
+"""Stops a Ray job with a checkpoint, even if its driver is killed. Run as a program, it is a pod's preStop hook.
 
 `ray job stop` kills the driver 3 s after its SIGTERM, and Ray then kills every actor that the driver made, unless it
-is detached. So a detached actor, the supervisor, runs Ray Train, and the driver only waits for it. That also keeps
-Ray Train from the driver's handler for Ctrl-C, which it would replace.
+is detached. So a detached actor, the supervisor, runs Ray Train, and the driver only waits for it. That also stops
+Ray Train from replacing the driver's handler for Ctrl-C.
 
-The hook cannot be `ray job stop`, which KubeRay takes for a job's orderly end. Stopped from here, the driver exits
-with 143, and the job is tried again.
+The hook cannot be `ray job stop`, because KubeRay treats that as a normal end. When this program stops a job, the
+driver exits with 143, and the job is retried.
 """
 
 import threading
@@ -26,20 +26,20 @@ POLL_SECONDS = 0.5
 
 
 class _Lifeline:
-    """An actor that dies with the driver, which is how the supervisor learns of that."""
+    """An actor that dies with the driver, so that the supervisor can detect the driver's death."""
 
     def wait(self) -> None:
         threading.Event().wait()
 
 
 class _Supervisor:
-    """It ends only when its lifeline has: at once if no worker is at work, and otherwise after their checkpoint."""
+    """Runs Ray Train. When the driver dies, it stops the workers, waits for their checkpoint, and exits."""
 
     def __init__(self, lifeline: Any, fit: Callable[[Any], Any], patience: float) -> None:
         me = ray.get_runtime_context().current_actor
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._leader: Any = None
-        self._last_word: Any = Stopped("Stopped by a signal, with no new checkpoint.")
+        self._outcome_if_stopped: Any = Stopped("Stopped by a signal, with no new checkpoint.")
         self._fitting = ThreadPoolExecutor(1).submit(fit, me)
         self._outcome: Future[Any] = ThreadPoolExecutor(1).submit(self._wait_for_outcome)
         threading.Thread(target=self._end_after, args=(lifeline, me, patience), daemon=True).start()
@@ -62,14 +62,14 @@ class _Supervisor:
             return not self._stopping.is_set()
 
     def ended(self, outcome: Any) -> None:
-        """The first worker's result, for a stop that does not wait until Ray Train has handed it on."""
-        self._last_word = outcome
+        """Records the first worker's result, since a stop may not wait for Ray Train to return it."""
+        self._outcome_if_stopped = outcome
 
     def _wait_for_outcome(self) -> Any:
         """Ray Train waits for workers without limit, so a stop waits only for those that have begun."""
         while not wait([self._fitting], POLL_SECONDS).done:
             if self._stopping.is_set() and not self._has_leader():
-                return self._last_word
+                return self._outcome_if_stopped
         return self._fitting.result()
 
     def _has_leader(self) -> bool:
@@ -87,7 +87,10 @@ class _Supervisor:
 
 @contextmanager
 def supervising(fit: Callable[[Any], Any], patience: float) -> Iterator[Any]:
-    """Gives a supervisor that runs `fit(supervisor)` on this node. Without the driver, it lasts `patience` seconds."""
+    """Starts a supervisor that runs `fit(supervisor)` on this node.
+
+    It outlives the driver by at most `patience` seconds.
+    """
     here = {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
     lifeline = ray.remote(**here)(_Lifeline).remote()
     try:
@@ -98,7 +101,7 @@ def supervising(fit: Callable[[Any], Any], patience: float) -> Iterator[Any]:
 
 
 def _stop_every_job() -> None:
-    """Returns when each has its checkpoint. A RayJob's cluster runs only the one."""
+    """Returns when every job has written its checkpoint. A RayJob's cluster runs only one job."""
     ray.init(address="auto", log_to_driver=False)
     while names := [each for each in ray.util.list_named_actors(True) if each["namespace"] == _NAMESPACE]:
         for name in names:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def on_stop_signal(react: Callable[[], object]) -> Iterator[None]:
-    """For SIGTERM and for a first Ctrl-C. A second one interrupts, as usual."""
+    """Calls `react` on SIGTERM or a first Ctrl-C. A second Ctrl-C interrupts, as usual."""
     if threading.current_thread() is not threading.main_thread():  # no other thread gets signals
         yield
         return

@@ -35,7 +35,7 @@ class Blueprint:
 
     @property
     def width(self) -> int:
-        """Of an expert's or a bottom's output."""
+        """The width of an expert's or a bottom's output."""
         assert self.model.expert_layers
         return self.model.expert_layers[-1]
 
@@ -47,8 +47,8 @@ class Blueprint:
 class Structure(nn.Module):
     """Maps `Features` to each task's tower input, whose columns are `outputs[task]`.
 
-    Parameters that are one task's own go in a `Named("task", ...)`, which is how `lr_scale` finds
-    them. Whatever a task reads that is not its own goes through `read`.
+    A task's own parameters go in a `Named("task", ...)`, which is how `lr_scale` finds them. A task must get every
+    shared tensor through `read`, which applies `stop_gradient`.
     """
 
     outputs: dict[str, Blocks]

@@ -26,7 +26,7 @@ class Gate(Weighing):
     ) -> None:
         super().__init__(label, experts)
         self._kind, self._dropout = kind, dropout
-        # Zero weights start every expert level, whatever its place in the list.
+        # Zero weights give all experts the same initial weight, whatever their order.
         self.score = Linear(inputs, width if kind == "attention" else len(experts), gain=0.0)
         if kind != "attention":
             self.row_names = dict.fromkeys(("score.weight", "score.bias"), self.choices)

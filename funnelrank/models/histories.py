@@ -75,7 +75,7 @@ class _Transformer(nn.Module):
 
 
 class HistoryEncoder(nn.Module):
-    """With a query, the summary's product with the candidate is given too: an MLP learns it slowly."""
+    """With a query, it also returns the summary's product with the candidate, which an MLP would learn only slowly."""
 
     def __init__(self, kind: str, feature: Feature, width: int, activation: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Refuses a dense model that cannot fit, before any of it is allocated."""
+"""Rejects a dense model that cannot fit, before any of it is allocated."""
 
 import os
 import resource
@@ -20,7 +20,7 @@ _GIB = 2**30
 
 
 def host_memory() -> int:
-    """This machine's bytes; or those of its container or this process, which may have less."""
+    """The memory limit in bytes: the least of the machine's, the container's and this process's."""
     files = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
     limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
     limits += [resource.getrlimit(resource.RLIMIT_AS)[0], os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -28,7 +28,10 @@ def host_memory() -> int:
 
 
 def ranker_within(job: Job, encoding: Encoding, memory: float, training_rows: int | None = None) -> Ranker:
-    """`training_rows` is one worker's batch. A user's own modules, and a history's items, are not counted."""
+    """Builds the ranker if it fits.
+
+    `training_rows` is one worker's batch. Custom modules and history items are not counted.
+    """
     with torch.device("meta"):
         outline = Ranker(job, encoding, is_outline=True)
     weights = sum(each.nbytes for each in outline.parameters())
@@ -38,11 +41,12 @@ def ranker_within(job: Job, encoding: Encoding, memory: float, training_rows: in
     if held > memory:
         raise UserError(
             f"model: the dense model has {weights // 4:,} parameters and takes {held / _GIB:,.1f} GiB on each worker, "
-            f"which has {memory / _GIB:,.1f} for it. Use narrower layers, fewer experts, or more memory."
+            f"but only {memory / _GIB:,.1f} GiB is available. Use narrower layers, fewer experts, or more memory."
         )
     if held + batch > memory:
         raise UserError(
             f"train.batch_size: with {training_rows:,} rows the dense model takes {(held + batch) / _GIB:,.1f} GiB on "
-            f"each worker, which has {memory / _GIB:,.1f} for it. Use a smaller batch, narrower layers, or more memory."
+            f"each worker, but only {memory / _GIB:,.1f} GiB is available. Use a smaller batch, narrower layers, or "
+            "more memory."
         )
     return Ranker(job, encoding)

@@ -43,11 +43,11 @@ class Objective:
         return (torch.stack(by_row) * shares).sum(1)
 
     def _log_prediction(self, name: str, logits: dict[str, Tensor]) -> Tensor:
-        """Of what the task's label is held against.
+        """The logarithm of the prediction that the task's label is compared with.
 
-        A softmax over these, not over the logits, is least where predictions are in proportion to the labels' means.
-        So it does not pull against the pointwise loss (Bai et al., CIKM 2023). That paper divides by the request's sum
-        of labels, which would favour a row that is clicked alone, and move the optimum.
+        A softmax loss over these, unlike one over the logits, is lowest where predictions are proportional to the
+        labels' means. So it does not conflict with the pointwise loss (Bai et al., CIKM 2023). That paper divides by
+        the request's sum of labels, which would favour a row that is clicked alone, and move the optimum.
         """
         task = self._graph.tasks[name]
         if task.learns_from_product:
@@ -112,6 +112,6 @@ def _counterfactual(error: Tensor, inverse_propensity: Tensor, imputed: Tensor |
     if imputed is None:
         return error * inverse_propensity
     imputed = imputed.float()
-    # The square trains the imputation alone. Let into the task's tower, it would overweight the rare positives,
-    # whose loss is large, and raise every prediction.
+    # The squared term trains only the imputation. If it reached the task's tower, it would overweight the rare
+    # positives, whose loss is large, and raise every prediction.
     return imputed + (error - imputed + (error.detach() - imputed) ** 2) * inverse_propensity

@@ -52,10 +52,12 @@ class Plugin(Seeded):
         self.module.zero_grad()
         norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
         if any(isinstance(module, norms) for module in self.module.modules()):
-            raise UserError(f"{self._about} uses BatchNorm, which depends on the number of workers. Use LayerNorm.")
+            raise UserError(
+                f"{self._about} uses BatchNorm, whose result depends on the number of workers. Use LayerNorm."
+            )
 
     def why_dynamic(self) -> str | None:
-        """What keeps its operators from being recorded once and repeated. It is tried on tensors with no values."""
+        """Why the module cannot be traced once and replayed, or None if it can. It is tested on meta tensors."""
         try:
             module = copy.deepcopy(self.module).to("meta")
             before, _kept = _python_state(module), list(module.buffers())  # or a new buffer could take an old `id`

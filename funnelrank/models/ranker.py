@@ -87,7 +87,7 @@ class Ranker(nn.Module):
         return torch.stack(list(own.values()), 1), torch.stack(joint, 1)
 
     def owner(self, parameter: str) -> str | None:
-        """The task whose own this parameter is."""
+        """The task that owns this parameter, or None if it is shared."""
         path = parameter.split(".")
         return next((name for name in self._graph.names if path_part("task", name) in path), None)
 

@@ -69,10 +69,10 @@ class Watcher:
         if bundle_id == before.bundle and self._checked <= files:  # an export has only begun to add its files
             self._stage.announce(before.model_copy(update={"refused": None}))
         else:
-            self._take_up(before)
+            self._stage_bundle(before)
         self._checked, self._refused = files, None
 
-    def _take_up(self, before: State) -> None:
+    def _stage_bundle(self, before: State) -> None:
         copy = LocalBundle(Path(tempfile.mkdtemp(dir=self._stage.folder)))
         unused: Path | None = copy.folder
         try:

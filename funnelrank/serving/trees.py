@@ -18,7 +18,7 @@ _DEPTH = 3
 _SETTINGS = {"eta": 0.05, "max_depth": _DEPTH, "min_child_weight": 20, "lambda": 10, "nthread": 1}
 _MOST_TREES = 200
 _PATIENCE = 20
-_CHOOSING_EVERY = 5
+_VALIDATION_EVERY = 5
 _RAMP = 0.04
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -67,11 +67,11 @@ def _matrix(predictions: list[np.ndarray], side: list[np.ndarray]) -> np.ndarray
 def boost(matrix: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[Any, float]:
     """The booster and its base score. A fifth of the rows are held out to choose the number of trees."""
     xgboost, weights = import_xgboost("score.kind: model"), weights / weights.mean(dtype=np.float64)
-    choosing = np.arange(len(labels)) % _CHOOSING_EVERY == 0
-    learned, watched = (xgboost.DMatrix(matrix[at], labels[at], weight=weights[at]) for at in (~choosing, choosing))
+    is_valid = np.arange(len(labels)) % _VALIDATION_EVERY == 0
+    learned, watched = (xgboost.DMatrix(matrix[at], labels[at], weight=weights[at]) for at in (~is_valid, is_valid))
     base = float(np.average(labels, weights=weights))
     stopping = xgboost.callback.EarlyStopping(rounds=_PATIENCE, save_best=True)
-    options = {"evals": [(watched, "choosing")], "callbacks": [stopping], "verbose_eval": False}
+    options = {"evals": [(watched, "valid")], "callbacks": [stopping], "verbose_eval": False}
     return xgboost.train(_SETTINGS | {"base_score": base}, learned, _MOST_TREES, **options), base
 
 

@@ -47,12 +47,12 @@ class Location:
         return replace(self, path=self.path.rpartition("/")[0] or "/")
 
     def resolved(self) -> str:
-        """One spelling for one place."""
+        """A canonical spelling, for comparing two locations."""
         return str(self) if self.is_remote else os.path.realpath(self.path)
 
     @contextmanager
     def reporting(self, verb: str) -> Iterator[None]:
-        """Turns the system's refusal (a full disk, no permission, no server) into a message."""
+        """Turns an `OSError` (a full disk, no permission, no server) into an `Error` that names this location."""
         try:
             yield
         except OSError as error:
@@ -101,9 +101,9 @@ class Location:
         self.write_bytes(text.encode())
 
     def swap(self, old: bytes | None, new: bytes) -> bool:
-        """Writes `new` only if the file still holds `old`, or with None if there is none. Says whether it did.
+        """Compare-and-swap: writes `new` only if the file still holds `old` (None: no file). Returns whether it wrote.
 
-        Of several that swap the same content at once, one succeeds. On a disk it leaves `.NAME.lock` beside the file.
+        If several processes swap at once, one succeeds. On a disk it leaves `.NAME.lock` beside the file.
         """
         self.parent.make_folder()
         with self._changing("be written"):

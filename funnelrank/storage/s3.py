@@ -22,7 +22,7 @@ _ANOTHER_WROTE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey
 
 @dataclass(frozen=True)
 class S3:
-    """Only settings, so that each process makes its own clients: a pickled one forgets how often to retry."""
+    """Holds only settings, so that each process makes its own clients. A pickled client loses its retry settings."""
 
     endpoint: str | None
     region: str | None
@@ -48,7 +48,7 @@ class S3:
                 guard()
             if self._put(path, content, **condition):
                 return
-        raise OSError(errno.EBUSY, "something else keeps writing it")
+        raise OSError(errno.EBUSY, "another process keeps writing to it")
 
     def swap(self, path: str, old: bytes | None, new: bytes) -> bool:
         found, tag = self._current(path)
@@ -56,19 +56,19 @@ class S3:
             if self._put(path, new, **_condition(tag)):
                 return True
             found, _ = self._current(path)
-        return found == new  # when its answer is lost, a write is sent again, and fails on its own first attempt
+        return found == new  # a write whose response was lost is retried, and then conflicts with its own first try
 
     def draft(self, path: str) -> AbstractContextManager[Path]:
         return draft_in(tempfile.gettempdir())
 
     def publish(self, draft: Path, path: str) -> None:
-        """In parallel parts, which are read as they are sent, and are as large as it takes to need under 10,000."""
-        with self._asking() as client:
+        """Uploads in parallel parts, which are read as they are sent and sized so that there are under 10,000."""
+        with self._using_client() as client:
             client.upload_file(str(draft), **_object(path))
 
     def _put(self, path: str, content: bytes | memoryview, **condition: str) -> bool:
         """False if the condition did not hold."""
-        with self._asking() as client:
+        with self._using_client() as client:
             try:
                 client.put_object(**_object(path), Body=pa.BufferReader(content), **condition)
             except client.exceptions.ClientError as error:
@@ -78,7 +78,7 @@ class S3:
         return True
 
     def _tag(self, path: str) -> str | None:
-        with suppress(FileNotFoundError), self._asking() as client:
+        with suppress(FileNotFoundError), self._using_client() as client:
             return str(client.head_object(**_object(path))["ETag"])
         return None
 
@@ -92,7 +92,7 @@ class S3:
         """The content and its ETag. boto3 retries a request, but not an answer that breaks off."""
         from botocore.exceptions import BotoCoreError
 
-        with self._asking() as client:
+        with self._using_client() as client:
             for _ in range(_ATTEMPTS):
                 answer = client.get_object(**_object(path), **part)
                 try:
@@ -102,7 +102,7 @@ class S3:
             raise failure
 
     @contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _using_client(self) -> Iterator[Any]:
         """Gives a client, and raises its failures as a disk would."""
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError

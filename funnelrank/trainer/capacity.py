@@ -63,7 +63,7 @@ def _what_would_fit(job: Job, encoding: Encoding, cluster: Cluster, node: int) -
     ]
     return (
         f"features: {encoding.describe_size()}. "
-        f"With their optimizer state and a batch, they do not fit on {cluster.workers} GPU(s) of "
+        f"With their optimizer state and a batch, they do not fit {cluster.workers} GPU(s) of "
         f"{cluster.device_memory / _GIB:g} GiB, of which {RESERVED:.0%} is kept for the dense model. What would fit:"
         + "".join(f"\n  {cure}" for cure in cures if cure)
     )

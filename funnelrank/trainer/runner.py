@@ -62,7 +62,7 @@ class Runner:
 
     def gram(self, lookup: Lookup, seed: int) -> Tensor:
         """The Gram matrix of the tasks' gradients, for the log. Call it before the step."""
-        with self._rehearsing(seed):
+        with self._dry_run(seed):
             gram = self._step.gram(lookup)
         return self._team.sum(gram)
 
@@ -76,19 +76,19 @@ class Runner:
         for way in list(self._ways):
             if way not in functions or uses <= _FIRST_CHECKS or uses.bit_count() == 1:
                 try:
-                    self._team.alone(partial(self._prove, way, functions, function, tensors, seed))
+                    self._team.alone(partial(self._verify, way, functions, function, tensors, seed))
                 except Error as error:
-                    self._give_up(way, error)
+                    self._turn_off(way, error)
                     continue
             function = functions[way]
         return function
 
-    def _prove(
+    def _verify(
         self, way: str, functions: dict[str, Function], slower: Function, tensors: list[Tensor], seed: int
     ) -> None:
         if way not in functions:
             try:
-                with self._team.clock.paused(), self._rehearsing(seed):  # it counts as start-up
+                with self._team.clock.paused(), self._dry_run(seed):  # it counts as start-up
                     functions[way] = (self._compiled if way == "compile" else self._captured)(slower, tensors)
             except Exception as error:  # from the compiler, CUDA or a custom module
                 cause = str(error).strip().partition("\n")[0]
@@ -116,14 +116,14 @@ class Runner:
 
     def _effects(self, function: Function, tensors: list[Tensor], seed: int, on_state_too: bool) -> list[Tensor]:
         """A step's outputs, and optionally its change to the state, where Adam would magnify a compiler's rounding."""
-        with self._rehearsing(seed) as before:
+        with self._dry_run(seed) as before:
             effects = function(*tensors)
             state = zip(self._step.tensors(), before, strict=True) if on_state_too else ()
             moves = [now.float() - was.float() for now, was in state if now.is_cuda]
             return [each.float().nan_to_num(0, 0, 0) for each in (*effects, *moves)]
 
     @contextmanager
-    def _rehearsing(self, seed: int) -> Iterator[list[Tensor]]:
+    def _dry_run(self, seed: int) -> Iterator[list[Tensor]]:
         """Steps inside this block are undone.
 
         An all-reduce doubles its tensor instead of waiting for other workers, so that a skipped one changes the result.
@@ -137,7 +137,7 @@ class Runner:
             for each, was in zip(self._step.tensors(), before, strict=True):
                 each.copy_(was)
 
-    def _give_up(self, way: str, error: Error) -> None:
+    def _turn_off(self, way: str, error: Error) -> None:
         if getattr(self._settings, way) != "auto" and isinstance(error, UserError):
             raise UserError(f"{error} Set train.{way}=false.") from error
         self._say(logging.WARNING, f"{error} Training continues without {_DOING[way]}.")

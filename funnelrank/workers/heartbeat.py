@@ -1,4 +1,4 @@
-"""Tells a slow worker from a hung one. Every exchange has a timeout, so one that is at work keeps saying so."""
+"""Tells a slow worker from a hung one. Every exchange has a timeout, so a busy worker sends heartbeats."""
 
 import threading
 import time
@@ -17,8 +17,8 @@ _LONGEST_PAUSE_SECONDS = 10.0
 def keeping_others_waiting(group: Any, timeout: timedelta) -> Iterator[None]:
     """Every worker enters the block, and all leave it together, however long one of them takes.
 
-    A worker beats only while its thread uses the processor at all. One that is deadlocked, or waits on a dead disk,
-    falls silent, and the others time out.
+    A worker sends heartbeats only while its thread uses the processor. One that is deadlocked, or waits on a dead
+    disk, sends none, and the others time out.
     """
     done, clock = threading.Event(), time.pthread_getcpuclockid(threading.get_ident())
     pause = min(timeout.total_seconds() / 4, _LONGEST_PAUSE_SECONDS)

@@ -1,4 +1,4 @@
-"""Keeps the workers' batches in step. One small exchange before each settles what they must agree on."""
+"""Keeps the workers in step. Before each batch, one small exchange settles its shape, its counts and the flags."""
 
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar

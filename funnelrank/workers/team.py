@@ -21,16 +21,16 @@ T = TypeVar("T")
 class Team:
     """Needs the default process group. Every worker calls these methods in the same order.
 
-    An `Error` must be raised on all workers or on none, or the rest would wait for the one that
-    left. So whatever can fail on one of them alone goes through `each`, `alone` or `lead`. So does
-    whatever may take one of them longer than the timeout. The `work` given to those must exchange nothing.
+    An `Error` must be raised on all workers or on none, or the rest would wait for the one that left. So work that can
+    fail on a single worker, or take longer than the timeout there, goes through `each`, `alone` or `lead`. That work
+    must not itself communicate with other workers.
     """
 
     def __init__(self, device: torch.device, stop: threading.Event, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.device = device
         self.stop = stop
-        """Set on any worker, it ends the work at a step that all agree on."""
+        """Setting this on any worker stops them all at the same step."""
         self.clock = Clock()
         self.group: Any = dist.group.WORLD
         self.host_group: Any = dist.new_group(backend="gloo", timeout=timeout) if device.type == "cuda" else self.group

@@ -1,4 +1,4 @@
-# Where a RayJob keeps its labels and its ConfigMap's name, and who names it. Kustomize knows only the built-in kinds.
+# Tells Kustomize, which knows only the built-in kinds, where a RayJob has labels and references, and what refers to it.
 commonLabels:
   - {kind: RayJob, path: spec/submitterPodTemplate/metadata/labels, create: true}
   - {kind: RayJob, path: spec/rayClusterSpec/headGroupSpec/template/metadata/labels, create: true}

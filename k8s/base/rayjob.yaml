@@ -1,4 +1,4 @@
-# This RayJob never runs. The scheduler copies it for each attempt, under its name without `-template`.
+# This RayJob is a template and never runs. The scheduler copies it for each attempt, and drops `-template` from the name.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -57,7 +57,7 @@ spec:
             - name: ray-head
               image: funnelrank-cuda
               env:
-                # Deleting a RayJob stops its job, and Ray would kill the driver 3 s later, which cuts its log short.
+                # Deleting a RayJob stops its job. By default Ray kills the driver 3 s later, which would cut its log short.
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "570"}
               envFrom: &storage
                 - secretRef: {name: funnelrank-storage, optional: true}
@@ -78,7 +78,7 @@ spec:
       - groupName: trainers
         replicas: 1
         rayStartParams:
-          object-store-memory: "1000000000"  # rows never pass through it; the default is 30% of the pod
+          object-store-memory: "1000000000"  # training data bypasses the object store; the default is 30% of the pod
         template:
           metadata:
             labels: *labels

@@ -1,10 +1,10 @@
-# Checks the job, runs it as a copy of the suspended RayJob, and exits as that copy did.
+# The scheduler checks the job, runs it as a copy of the RayJob template, and exits with that attempt's exit code.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: funnelrank-scheduler
 spec:
-  # Each retry has a new cluster and the same run folder, so it goes on from the last checkpoint.
+  # Each retry has a new cluster and the same run folder, so it resumes from the last checkpoint.
   backoffLimit: 5
   podFailurePolicy:
     rules:

@@ -1,4 +1,4 @@
-# Applied once, before any overlay. Deleting an overlay then leaves these alone.
+# Apply this once, before any overlay. Deleting an overlay leaves these resources in place.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: funnelrank

@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: funnelrank-server
 spec:
-  # The autoscaler sets the replicas. A new bundle needs no rollout: the server takes it up by itself.
+  # The autoscaler sets the replicas. A new bundle needs no rollout, because the server reloads it by itself.
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   template:
@@ -49,7 +49,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
           lifecycle:
-            preStop:  # SIGTERM closes the port at once, and the Service may send requests for some seconds more
+            preStop:  # SIGTERM closes the port at once, but the Service may send requests for a few more seconds
               exec:
                 command: [sleep, "10"]
           securityContext:
@@ -85,6 +85,6 @@ metadata:
   name: funnelrank-server
 spec:
   maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow  # or pods that wait for a first bundle would hold up a drain
+  unhealthyPodEvictionPolicy: AlwaysAllow  # otherwise pods that wait for a first bundle would block a drain
   selector:
     matchLabels: {app.kubernetes.io/component: server}

@@ -1,4 +1,4 @@
-# Your bucket and your images. Every overlay lists this last.
+# Set your bucket and your images here. Every overlay lists this component last.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:

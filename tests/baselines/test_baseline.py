@@ -177,7 +177,7 @@ def test_a_task_that_never_happens_is_refused_as_in_training(tmp_path):
 def test_three_training_rows_are_enough_to_run(tmp_path, caplog):
     train = changed(funnel(3), click=[1, 1, 0], buy=[1, 0, 0])
     assert run(tmp_path, train, funnel(20, seed=1), "funnel")["funnel"]["auc"] == 0.5
-    assert 'no held-out row counts for task "click"' in caplog.text
+    assert 'task "click" has no labelled validation row' in caplog.text
 
 
 def test_a_log_over_the_cap_is_sampled_and_still_measured_whole(tmp_path, monkeypatch, caplog):

@@ -73,7 +73,7 @@ def test_other_commands_refuse_a_damaged_checkpoint_and_resuming_falls_back(orig
     assert not Path("out/bundle.json").exists() and not Path("out").is_file() and not whole_steps("next")
     with caplog.at_level("INFO"):
         funnelrank.train(job(original))
-    assert "This checkpoint does not count" in caplog.text and "Going on from step 5" in caplog.text
+    assert "Skipping this checkpoint" in caplog.text and "Resuming from step 5" in caplog.text
     assert largest_difference(stored_tensors("run"), stored_tensors(original / "run")) == 0
 
 

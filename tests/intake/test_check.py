@@ -127,7 +127,7 @@ def test_orphan_events(logs):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("price", lambda values: values * 100, "shifts"),
+        ("price", lambda values: values * 100, "has shifted"),
         ("device", lambda values: [each.upper() for each in values], "100% are not in its vocabulary"),
         ("price", lambda values: values * np.nan, "and in 0.0% of data.valid"),
         ("item_id", lambda values: values + 1, "are in data.train"),

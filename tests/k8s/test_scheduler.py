@@ -160,5 +160,5 @@ def test_a_day_is_released_only_through_the_gate_and_a_lost_chain_is_not_begun_a
     served = snapshot(bundle)
     second = decision("cannot rank", {"segment": {"type": "category"}})
     assert not second["passed"] and second["reasons"] and snapshot(bundle) == served
-    with pytest.raises(UserError, match="holds no run to start from"):
+    with pytest.raises(UserError, match="holds no run to warm-start from"):
         next_day(locate(tmp_path / "runs"), locate(bundle), None, date(2026, 5, 9))

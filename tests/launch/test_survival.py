@@ -92,7 +92,7 @@ def test_two_workers_survive_sigterm_a_killed_launcher_and_a_killed_worker(tmp_p
         wait_for(past(150, tmp_path), process)
         os.kill(children(process)[1], signal.SIGKILL)
         assert process.wait(240) == 0
-    assert "ended with SIGKILL. Starting the workers again" in log.read_text()
+    assert "ended with SIGKILL. Restarting the workers" in log.read_text()
     assert_same_run(tmp_path, tmp_path / "unbroken")
 
 

@@ -16,9 +16,9 @@ from funnelrank.intake.leaks.separation import Classes, auc
 from funnelrank.intake.leaks.views import View, views_of
 from funnelrank.job.schema import Job
 
-_GIVES_AWAY = 0.99
-_STRONG = 0.9
-_FEWEST_TELLING_ROWS = 50
+_LEAK_AUC = 0.99
+_STRONG_AUC = 0.9
+_FEWEST_ROWS_FOR_EVIDENCE = 50
 _MOST_STRAYS = 0.02
 _FEWEST_PAIRS = 100
 _MOST_CHANGES_IN_A_PROPERTY = 0.25
@@ -53,13 +53,13 @@ def suspects(job: Job, encoding: Encoding, sample: Batch) -> dict[str, str]:
     return {name: evidence for name, evidence in found.items() if name not in trusted}
 
 
-def _held_whenever_high(counts: np.ndarray) -> str | None:  # [class, is held]
+def _holds_item_when_positive(counts: np.ndarray) -> str | None:  # [class, is held]
     """Evidence that a history includes the row's own event.
 
     It holds the item on some negative rows too, since an item is shown more than once.
     """
     low, high = counts[:, 1:].sum(axis=1) / counts.sum(axis=1)
-    if counts[1].sum() < _FEWEST_TELLING_ROWS or high < 1 - _MOST_STRAYS or low > 0.5:
+    if counts[1].sum() < _FEWEST_ROWS_FOR_EVIDENCE or high < 1 - _MOST_STRAYS or low > 0.5:
         return None
     return f"it holds the row's item on {high:.1%} of the sampled positive rows, and on {low:.1%} of the others"
 
@@ -94,31 +94,31 @@ class _Search:
             counts = classes.counts(view.codes)
             self._aucs[view, task] = auc(counts)
             best = max(best, (self._aucs[view, task], task))
-            if best[0] >= _GIVES_AWAY:
+            if best[0] >= _LEAK_AUC:
                 return f'{subject} alone predicts "{task}" with an AUC of {best[0]:.3f}'
-            if shares := self._at_rest_unless_high(view, counts.sum(axis=0)):
+            if shares := self._blank_unless_positive(view, counts.sum(axis=0)):
                 return f'{subject} is blank or constant unless "{task}" happened: {shares}'
-            if view.is_of_candidate and (shares := _held_whenever_high(counts.sum(axis=0))):
+            if view.is_of_candidate and (shares := _holds_item_when_positive(counts.sum(axis=0))):
                 return f'it seems to be joined after "{task}" happened: {shares}'
         named = names_an_outcome(view.feature.name, (task.label.column for task in self.job.tasks.values()))
         if named == "no" or view.what != "{}":
             return None
-        if best[0] >= _STRONG:
+        if best[0] >= _STRONG_AUC:
             return f'its name suggests an outcome, and alone it predicts "{best[1]}" with an AUC of {best[0]:.3f}'
         if named == "maybe" or (owners := self._owners(view)):
             return None
         if owners is not None:
             return f"its name suggests an outcome, and it is not a property of {listing(self._pairs)}"
-        resting = np.isin(view.codes, view.blank).mean()
-        return f"its name suggests an outcome, and it is blank on {resting:.1%} of rows" if resting > 0.5 else None
+        blank = np.isin(view.codes, view.blank).mean()
+        return f"its name suggests an outcome, and it is blank on {blank:.1%} of rows" if blank > 0.5 else None
 
-    def _at_rest_unless_high(self, view: View, counts: np.ndarray) -> str | None:  # [class, code]
+    def _blank_unless_positive(self, view: View, counts: np.ndarray) -> str | None:  # [class, code]
         """A later step of the funnel is blank on nearly all negative rows, and set on some positive rows."""
 
         def telling(rest: np.ndarray) -> str | None:
             low, high = counts.sum(axis=1) - counts[:, rest[rest < counts.shape[1]]].sum(axis=1)
             by_chance = high * counts[0].sum() / counts[1].sum()  # the low rows that would be filled too
-            if min(high, by_chance) < _FEWEST_TELLING_ROWS or low > _MOST_STRAYS * by_chance:
+            if min(high, by_chance) < _FEWEST_ROWS_FOR_EVIDENCE or low > _MOST_STRAYS * by_chance:
                 return None
             return f"it is set on {high:,} sampled positive rows, and on {low:,} negative ones"
 
@@ -131,12 +131,12 @@ class _Search:
         """The views that make a small tree almost perfect, where the other features alone leave it far from perfect."""
         views = [view for view in self.views if view.feature.name not in found]
         for task, classes in self._classes.items() if self._pairs else ():
-            strong = [view for view in views if self._aucs[view, task] >= _STRONG and self._owners(view) == []]
+            strong = [view for view in views if self._aucs[view, task] >= _STRONG_AUC and self._owners(view) == []]
             others = [view.codes for view in views if all(view.feature is not each.feature for each in strong)]
             for view in strong:
-                if (with_it := classes.tree_auc(view.codes, others, 2)) >= _GIVES_AWAY and (
+                if (with_it := classes.tree_auc(view.codes, others, 2)) >= _LEAK_AUC and (
                     without := classes.tree_auc(np.zeros_like(view.codes), others, 3)
-                ) < _STRONG:
+                ) < _STRONG_AUC:
                     yield (
                         view.feature.name,
                         f'a small tree predicts "{task}" with an AUC of {with_it:.3f} with this feature and '

@@ -21,7 +21,7 @@ class Events:
             from tensorboardX.proto.event_pb2 import Event
             from tensorboardX.record_writer import RecordWriter
         except ImportError as error:
-            raise UserError(f"monitor.tensorboard: {error}. Install it with `pip install tensorboardX`.") from error
+            raise UserError(f"monitor.tensorboard: {error}. Run: pip install tensorboardX") from error
         self._scratch = tempfile.TemporaryDirectory(prefix="funnelrank-")
         self._local = Path(self._scratch.name, "events")
         self._event, self._writer, self._written_at = Event, RecordWriter(str(self._local)), -float("inf")

@@ -1,4 +1,4 @@
-# `spec` is a rule file for a Prometheus without the operator.
+# Without the Prometheus operator, use the contents of `spec` as a rule file.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -7,7 +7,7 @@ spec:
   groups:
     - name: funnelrank
       rules:
-        # These look back over hours, because a dead run has no page to scrape.
+        # These rules look back over hours, because a dead run has no metrics to scrape.
         - alert: FunnelrankRunStalled
           expr: |
             time() - max by (run) (max_over_time(funnelrank_last_step_timestamp_seconds[6h])) > 20 * 60
@@ -17,7 +17,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }} has taken no step for 20 minutes, and has not ended."
-            action: Read the newest file in attempts/ in the run's folder. If the pods are up and silent, delete a worker pod to restart the run.
+            action: Read the newest file in attempts/ in the run's folder. If the pods are running but log nothing, delete a worker pod to restart the run.
 
         - alert: FunnelrankRestartLoop
           expr: |
@@ -41,7 +41,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }} could not write a checkpoint."
-            action: Mend the store's quota or permissions. The retry goes on from the checkpoint before.
+            action: Fix the storage quota or permissions. The retry resumes from the previous checkpoint.
 
         - alert: FunnelrankCheckpointOld
           expr: time() - max by (run) (funnelrank_last_checkpoint_timestamp_seconds) > 3600
@@ -49,7 +49,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "The last checkpoint of {{ $labels.run }} is over an hour old."
-            action: Lower checkpoint.every_minutes. If a checkpoint is hanging, check the store.
+            action: Lower checkpoint.every_minutes. If writing a checkpoint hangs, check the storage.
 
         - alert: FunnelrankWorkerStarved
           expr: sum by (run, rank) (rate(funnelrank_step_phase_seconds_sum{phase="data"}[5m])) > 0.3
@@ -57,7 +57,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "Worker {{ $labels.rank }} of {{ $labels.run }} waits for rows over 30% of the time."
-            action: Raise launch.cpus_per_worker, write smaller row groups, or move the logs nearer.
+            action: Raise launch.cpus_per_worker, write smaller row groups, or move the logs to storage nearer the cluster.
 
         # The slow worker is the one that never has to wait.
         - alert: FunnelrankWorkerStraggling
@@ -69,7 +69,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "The other workers of {{ $labels.run }} wait for worker {{ $labels.rank }}."
-            action: If its lookups are slow, set embeddings.sharding=row_wise. Otherwise drain its node.
+            action: If that worker's lookups are slow, set embeddings.sharding=row_wise. Otherwise drain its node.
 
         - alert: FunnelrankStepsDropped
           expr: sum by (run) (increase(funnelrank_dropped_steps_total[15m])) > 0
@@ -78,7 +78,7 @@ spec:
             summary: "{{ $labels.run }} has dropped steps whose loss or gradient was not finite."
             action: Run `funnelrank check` on the data. Lower the learning rates, or set train.optimizer.clip_norm.
 
-        # The last validation is on the page only for a moment, before the run ends.
+        # The rule looks back 30 minutes, because the last validation is exposed only briefly before the run ends.
         - alert: FunnelrankCalibrationAdrift
           expr: |
             max by (run, task) (last_over_time(funnelrank_validation_calibration_ratio[30m])) > 1.25
@@ -86,9 +86,9 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "In {{ $labels.run }}, {{ $labels.task }} is predicted at {{ $value }} times its true mean."
-            action: Hold the release. Compare the label's rate in the training and the validation logs.
+            action: Do not release this model. Compare the label's rate in the training and the validation logs.
 
-        # Against the last two days, of any run, since many a feature is always sparse.
+        # Compared with the last two days of all runs, since many features are always sparse.
         - alert: FunnelrankFeatureMissing
           expr: |
             avg by (run, feature) (funnelrank_feature_missing_ratio) > 0.99
@@ -99,9 +99,9 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "In {{ $labels.run }}, {{ $labels.feature }} is missing from {{ $value | humanizePercentage }} of rows."
-            action: Hold the release. Mend the job that writes the column, and train the day again.
+            action: Do not release this model. Fix the job that writes the column, and train the day again.
 
-    # The servers of one model are one scrape job.
+    # These rules assume one scrape job for all the servers of one model.
     - name: funnelrank-serving
       rules:
         - alert: FunnelrankServingDown
@@ -119,7 +119,7 @@ spec:
           for: 5m  # a bundle that is being copied by hand is damaged until the copy ends
           labels: {severity: critical}
           annotations:
-            summary: "{{ $labels.job }} has not taken up its new bundle, which is {{ $labels.reason }}."
+            summary: "{{ $labels.job }} has rejected its new bundle, which is {{ $labels.reason }}."
             action: Read a server's log, and export a good bundle before any server restarts.
 
         - alert: FunnelrankServingBundleOld
@@ -156,7 +156,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.feature }} is missing from {{ $value | humanizePercentage }} of the candidates of {{ $labels.job }}."
-            action: Mend the service that supplies the column.
+            action: Fix the service that supplies the column.
 
         - alert: FunnelrankServingFeatureUnknown
           expr: |
@@ -167,4 +167,4 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $value | humanizePercentage }} of the values of {{ $labels.feature }} in {{ $labels.job }} are unknown."
-            action: Compare how requests and the logs spell its values.
+            action: Check that requests spell the feature's values as the training logs do.

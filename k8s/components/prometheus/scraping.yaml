@@ -7,7 +7,7 @@ spec:
     matchLabels:
       app.kubernetes.io/part-of: funnelrank
   podMetricsEndpoints:
-    # With no port named, each of a pod's ports is a target. A worker has one each, and a server `http`.
+    # With no port named, every port of a pod is a target. Each trainer has one port, and a server has `http`.
     - interval: 15s
       relabelings:
         - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_port_name], regex: "trainer-[0-9]+|http"}

@@ -1,4 +1,4 @@
-# One run on CPUs. A new run needs a new RUN.
+# One run on CPUs. Change RUN for each new run.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: funnelrank

@@ -1,4 +1,4 @@
-# Not a RayCronJob, which starts a RayJob whether or not the one before has ended.
+# A CronJob rather than a RayCronJob, which would start a RayJob even if the previous one is still running.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -8,4 +8,4 @@ spec:
   timeZone: Etc/UTC
   concurrencyPolicy: Forbid
   jobTemplate:
-    spec: {}  # that of base/scheduler.yaml, as kustomization.yaml changes it
+    spec: {}  # kustomization.yaml fills this in from base/scheduler.yaml

@@ -13,8 +13,8 @@ configMapGenerator:
     behavior: merge
     literals:
       - RUN=daily
-      - FIRST_DAY=  # a date: to fill in the past, or to pass over a bad day
-      - ALLOW_DROP=  # columns that the served bundle has and the next one may lack, with spaces between
+      - FIRST_DAY=  # the earliest date to train on: set it to backfill, or to skip a bad day
+      - ALLOW_DROP=  # output columns that the next bundle may drop, separated by spaces
 patches:
   - target: {kind: RayJob}
     patch: |

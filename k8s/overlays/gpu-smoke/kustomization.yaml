@@ -1,4 +1,4 @@
-# Tries the image, the bucket and one GPU on simulated logs. Each try needs a new RUN.
+# Tests the image, the bucket and one GPU on simulated logs. Change RUN for each test.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: funnelrank
@@ -23,7 +23,7 @@ patches:
     patch: |
       - {op: replace, path: /spec/backoffLimit, value: 1}
       - {op: replace, path: /spec/template/spec/containers/0/command, value: [sh, -c]}
-      # On a retry the logs are there already: `simulate` refuses, and the scheduler goes on.
+      # On a retry the logs already exist, so `simulate` fails and the scheduler runs anyway.
       - op: replace
         path: /spec/template/spec/containers/0/args
         value:
