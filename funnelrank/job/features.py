@@ -46,55 +46,68 @@ class Feature(Section):
     choice = Choice("type", _OPTIONS)
 
     type: Literal["id", "category", "number", "vector", "text", "sequence", "leaves"]
-    """`id` is hashed, and `category` has a fitted vocabulary; both pool a list. `number` is a quantile bin and a
-    normalised value. `vector` is a ready-made embedding. `text` is hashed words and word pairs. `sequence` is a history
-    of ids, oldest first. `leaves` embeds XGBoost's leaves, and reads no column of its own."""
+    """How the column is encoded. `id` is hashed into an embedding table, and `category` uses a fitted vocabulary; both
+    average a list of values. `number` gives the embedding of its quantile bin and a normalised value. `vector` is a
+    precomputed embedding. `text` is hashed into words and word pairs. `sequence` is a history of ids, oldest first.
+    `leaves` embeds the leaves of XGBoost trees that are fitted to other features, and needs the `xgboost` extra for
+    training."""
     columns: Name | None = None
-    """A pattern such as `stat_*`. Each column that matches is a feature, and the key is only a name."""
+    """A pattern such as `stat_*`. Each matching column becomes a feature, and `NAME` only names the group."""
     optional: Flag = None
-    """Where a file lacks the column, its values are missing. Some training file must have it. Default: `false`."""
+    """Allows files that lack the column, and treats its values there as missing. At least one training file must have
+    it. Default: `false`."""
     trusted: Flag = None
-    """The column is known at the time of ranking, so it is not checked for leaks. Default: `false`."""
+    """Skips the leak check for this feature. Set it only if the value is known at the time of ranking. Default:
+    `false`."""
     split: Name | None = None
-    """The separator of a list that is written as one text, such as `|` in `drama|comedy`."""
+    """The separator of a list that is stored as one string, such as `|` in `drama|comedy`."""
     pad: Scalar | None = None
-    """The value that fills lists to one length. It is dropped. `false` says that no value is padding."""
+    """The value that pads the lists to one length, which is dropped. Padding that is not declared is an error. Set
+    `false` if the repeated value is a real item."""
     table: Name | None = None
-    """Features that name one table share it. Default: the column's name."""
+    """The name of the embedding table. Features that name the same table share it. Default: the column's name."""
     buckets: TableRows | None = None
-    """The rows of a hashed table. Default: at least four for each id in the data, and at least 200,000."""
+    """The number of rows in a hashed table. If it is left out, a warm start grows the table to fit the ids of all the
+    runs. Otherwise a warm start may raise it to a multiple. Default: at least four for each id in the data, and at
+    least 200,000."""
     max_size: TableRows | None = None
-    """The rows of a vocabulary, with one for unknown values. Default: room for twice the values seen."""
+    """The number of rows in a vocabulary's table, including one for unknown values. Only the most common values are
+    kept. Default: room for twice the values seen."""
     bins: Annotated[int, Field(ge=2, le=4096)] | None = None
-    """The most quantile bins."""
+    """The maximum number of quantile bins."""
     dim: Width | None = None
-    """The table's width. Default: `model.embedding_dim`."""
+    """The width of the embeddings. Default: `model.embedding_dim`."""
     sharding: Sharding | None = None
     """How this table is split among the workers. Default: `embeddings.sharding`."""
     role: Literal["bias"] | None = None
-    """A `bias` feature, such as the position, feeds only the bias tower, and is held at `serve_as` when serving."""
+    """`bias` marks a feature such as the position. It feeds only the bias tower, and is fixed at `serve_as` when
+    serving, so requests need not include it."""
     serve_as: Scalar | None = None
-    """A bias feature's value when serving. Default: the commonest value, or a number's median."""
+    """The value of a bias feature when serving. Default: the most common value, or a number's median."""
     length: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """How many numbers the vector holds. Default: as found in the data."""
+    """The number of elements in the vector. Default: as found in the data."""
     query: Name | None = None
-    """The candidate's feature, which must be in the same table."""
+    """The feature that holds the candidate item, which the history is compared with. It must use the same table."""
     encoder: Literal["mean", "din", "transformer"] | None = None
-    """How the history is summed up. Default: `din` with a `query`, or else `mean`."""
+    """How the history is summarised. `mean` averages the items and is the fastest. `din` weights them by attention to
+    the `query`. `transformer` applies one self-attention layer and then averages. Default: `din` with a `query`, or
+    else `mean`."""
     max_length: Annotated[int, Field(ge=1, le=4096)] | None = None
     """How many of the most recent items are kept."""
     timestamps: Name | None = None
-    """A list column with each item's time. It orders the items, and gives each its age."""
+    """A list column with each item's time, in any unit. The items are sorted by it, and each gets an embedding of its
+    age."""
     now: Name | None = None
-    """The column with the row's time, which ages are counted from. Default: the newest item's time."""
+    """The column with the row's time, from which the items' ages are counted. It needs `timestamps`. Default: the
+    newest item's time."""
     task: Name | None = None
-    """The task that the trees are fitted to, which must be named."""
+    """The task that the trees are fitted to. Default: required."""
     features: Annotated[list[Name], Field(min_length=1)] | None = None
-    """The features that the trees split on. Default: every number and single-valued category."""
+    """The features that the trees split on. Default: all numbers and single-valued categories."""
     trees: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """How many trees are fitted."""
+    """The number of trees."""
     depth: Annotated[int, Field(ge=1, le=10)] | None = None
-    """Each tree's greatest depth."""
+    """The maximum depth of each tree."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -104,20 +117,20 @@ class Feature(Section):
         if self.encoder == "din" and not self.query:
             raise Mistake("query", "is needed by the din encoder. Name the candidate's id feature.")
         if self.now and not self.timestamps:
-            raise Mistake("now", "would be ignored without `timestamps`. Remove it, or name their column.")
+            raise Mistake("now", "would be ignored without `timestamps`. Remove it, or set `timestamps`.")
         if self.serve_as is not None and self.role != "bias":
             raise Mistake("serve_as", "would be ignored: it is for a feature with role: bias.")
         if self.pad is True:
-            raise Mistake("pad", "must be the value that fills the lists, such as 0.")
+            raise Mistake("pad", "must be the value that pads the lists, such as 0.")
         if self.type == "leaves" and not self.task:
             raise Mistake("task", "is needed: name the task that the trees are fitted to.")
         return self
 
 
 def table_setting(features: Mapping[str, Feature], table: str, key: str) -> Any:
-    """What the features that share a table say of it, or None."""
-    said = (getattr(each, key) for name, each in features.items() if (each.table or name) == table)
-    return next((value for value in said if value is not None), None)
+    """The value of `key` that the features which share a table have set, or None."""
+    stated = (getattr(each, key) for name, each in features.items() if (each.table or name) == table)
+    return next((value for value in stated if value is not None), None)
 
 
 def check_features(features: Mapping[str, Feature]) -> None:
@@ -133,7 +146,7 @@ def check_features(features: Mapping[str, Feature]) -> None:
     if all(feature.role == "bias" for feature in features.values()):
         raise Mistake("features", "all have role: bias, so nothing is left to rank by. Add a feature.")
     if all(feature.type == "vector" for feature in features.values()):
-        raise Mistake("features", "are all vectors. Add an id, a category or a number: one table is needed.")
+        raise Mistake("features", "are all vectors. Add an id, a category or a number, since a model needs a table.")
 
 
 def _check_table(table: str, members: Mapping[str, Feature]) -> None:
@@ -151,10 +164,10 @@ def _check_table(table: str, members: Mapping[str, Feature]) -> None:
             if value not in (None, first):
                 raise Mistake(
                     f"features.{name}.{key}",
-                    f'is {value}, but another feature of table "{table}" says {first}. State it once.',
+                    f'is {value}, but another feature of table "{table}" sets {first}. Set it on only one feature.',
                 )
             if key == "buckets" and value and "category" in types:
-                raise Mistake(f"features.{name}.{key}", f'would be ignored: "{table}" has a vocabulary.')
+                raise Mistake(f"features.{name}.{key}", f'would be ignored: "{table}" has a vocabulary. Use max_size.')
 
 
 def _check_query(name: str, sequence: Feature, features: Mapping[str, Feature]) -> None:

@@ -8,12 +8,13 @@ from funnelrank.job.section import Flag, Mistake, Name, Scalar, Section
 
 
 class Label(Section):
-    """A column, perhaps divided by another, then either tested or clipped."""
+    """A label is written as a column's name, or as a mapping with these keys. Use at most one of `equals`, `one_of`,
+    `at_least` and `clip`. A row whose label is missing is left out of that task."""
 
     column: Name
-    """The column that is read. A null or a NaN is not observed, unless `missing` is given."""
+    """The column to read. A null or a NaN is a missing label, unless `missing` is set."""
     over: Name | None = None
-    """A column to divide by. A ratio over zero is not observed."""
+    """A column to divide by, before `at_least` or `clip`. The label is missing where that column is zero."""
     equals: Scalar | None = None
     """Gives 1 where the column has this value, and 0 elsewhere."""
     one_of: Annotated[list[Scalar], Field(min_length=1)] | None = None
@@ -21,11 +22,11 @@ class Label(Section):
     at_least: float | None = None
     """Gives 1 where the value is this or more, and 0 elsewhere."""
     clip: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    """`[low, high]`: the value is held within them."""
+    """Clips the value to `[low, high]`."""
     missing: float | None = None
-    """The label of a row whose column is null or NaN, such as 0 where a left join found no event."""
+    """The label to use where the column is null or NaN, such as 0 where a left join found no event."""
     optional: Flag = None
-    """Where a file lacks the column, the label is not observed. Default: `false`."""
+    """Allows files that lack the column, and treats their labels as missing. Default: `false`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -35,11 +36,11 @@ class Label(Section):
         if self.over and self.choices:
             raise Mistake("over", f"cannot be combined with {used[0]}. Use at_least or clip on a ratio.")
         if self.missing is not None and self.optional:
-            raise Mistake("missing", "would label every row of a file that lacks the column. Remove it, or `optional`.")
+            raise Mistake("missing", "would label every row of a file that lacks the column. Remove it or `optional`.")
         if self.clip and self.clip[0] >= self.clip[1]:
-            raise Mistake("clip", "must be [low, high], with low under high.")
+            raise Mistake("clip", "must be [low, high], with low below high.")
         if len({isinstance(choice, str) for choice in self.choices}) > 1:
-            raise Mistake("one_of", "mixes text and numbers. Use the kind that the column holds.")
+            raise Mistake("one_of", "mixes text and numbers. Use the type that the column has.")
         return self
 
     @property

@@ -129,7 +129,7 @@ def _with(holder: Any, path: list[str], value: object, override: str) -> Any:
     elif isinstance(holder, list) and key.isdecimal() and len(key) < 10 and int(key) < len(holder):
         holder[int(key)] = _with(holder[int(key)], rest, value, override)
     else:
-        raise UserError(f'{override}: the job has {holder!r:.80} there, with no "{key}". Override all of it.')
+        raise UserError(f'{override}: the job has {holder!r:.80} there, with no "{key}". Override the whole value.')
     return holder
 
 
@@ -138,15 +138,15 @@ def _parse(text: str | bytes, origin: str) -> Any:
         return syntax.parse(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: {error.problem}.{_unseen_cause(str(error.problem), text)}") from None
+        raise UserError(f"{origin}{line}: {error.problem}.{_whitespace_hint(str(error.problem), text)}") from None
     except yaml.reader.ReaderError as error:
         before = text[: error.position]
         number = 1 + (before.count("\n") if isinstance(before, str) else before.count(b"\n"))
         raise UserError(f"{origin}, line {number}: is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
 
 
-def _unseen_cause(problem: str, text: str | bytes) -> str:
-    """A cure for a character that looks like a space. YAML may stumble only on a later line."""
+def _whitespace_hint(problem: str, text: str | bytes) -> str:
+    """Advice about a character that looks like a space. YAML may fail only on a later line."""
     if "\\t" in problem:
         return " Indent with spaces, and use no tabs."
     text = text if isinstance(text, str) else text.decode(errors="replace")

@@ -11,7 +11,7 @@ from funnelrank.job.tasks import Task
 
 DEFAULT_CUTOFF = 10
 ERRORS = {"binary": ("logloss",), "rate": ("logloss", "mae", "rmse"), "amount": ("mae", "rmse")}
-"""For each kind of task, the metrics of which less is better. All the others judge an order."""
+"""For each kind of task, the metrics for which lower is better. All the others measure ranking."""
 
 
 class Metric(NamedTuple):
@@ -52,7 +52,7 @@ def ranking_keys(kind: str, cutoffs: Iterable[int]) -> list[str]:
 
 
 def order_metrics(tasks: Mapping[str, Task], like: Iterable[str]) -> list[str]:
-    """Those that judge an order, at each K that the names in `like` have."""
+    """The ranking metrics, at each K that the names in `like` have."""
     keys = {kind: ["auc", "gauc"] * (kind == "binary") + ranking_keys(kind, cutoffs_in(like)) for kind in ERRORS}
     return _names(tasks, keys)
 

@@ -40,7 +40,7 @@ def _one_of_or_plugin(*kinds: str) -> AfterValidator:
 class _Network(Section):
     kind: str
     options: dict[str, JsonValue] | None = None
-    """Keyword arguments for a module of your own."""
+    """Keyword arguments for a plug-in class."""
 
     @property
     def is_plugin(self) -> bool:
@@ -49,24 +49,29 @@ class _Network(Section):
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         if self.options is not None and not self.is_plugin:
-            raise Mistake("options", "would be ignored: they are arguments for a module of your own.")
+            raise Mistake("options", "would be ignored: they are arguments for a plug-in class. Remove them.")
         return self
 
 
 class Tower(_Network):
     kind: Annotated[str, _one_of_or_plugin("mlp")] = "mlp"
-    """`mlp`, or a module of your own, as `package.module:Class`."""
+    """`mlp`, or a plug-in: your own PyTorch module, named as `package.module:Class`."""
 
 
 class Expert(_Network):
+    """Each group of experts is written as a count of `mlp` experts, or as a list. An item of the list is a `kind`, or a
+    mapping with these keys."""
+
     kind: Annotated[str, _one_of_or_plugin("mlp", "cross", "din", "transformer")] = "mlp"
-    """`mlp`; `cross`, which puts DCN-v2's cross layers before it; `din` or `transformer`, which also read the histories
-    through their own encoder; or a module of your own, as `package.module:Class`. Above the first level every
-    expert is an MLP."""
+    """`mlp` is a plain network. `cross` puts two DCN-v2 cross layers before the MLP. `din` and `transformer` also read
+    the histories through their own encoder. `package.module:Class` names a plug-in. This applies to the first level;
+    above it, every expert is an MLP."""
     name: Name | None = None
-    """Names the expert's weights, and seeds them. Default: `mlp1`, `mlp2` and so on."""
+    """The name under which the expert's weights are stored and seeded. Default: the kind and a number, such as
+    `mlp1`."""
     features: Annotated[list[Name], Field(min_length=1)] | None = None
-    """The features that it reads, at the first level. Some expert must read each. Default: all."""
+    """The features that the expert reads, at the first level. Every feature must be read by at least one expert.
+    Default: all."""
 
     def reads_items(self, name: str, sequence: Feature) -> bool:
         """Whether it has an encoder of its own for this sequence."""
@@ -102,7 +107,7 @@ Layers = list[Annotated[int, Field(ge=1, le=65_536)]]
 
 class Bias(Section):
     tasks: Annotated[list[Name], Field(min_length=1)] | None = None
-    """The tasks whose logit the bias is added to. Default: all."""
+    """The tasks that get a bias tower, whose output is added to the task's logit. Default: all."""
     layers: Layers = Field(default=[16])
     """The widths of each bias tower's hidden layers."""
 
@@ -111,50 +116,57 @@ class Model(Section):
     choice = Choice("sharing", _OPTIONS)
 
     sharing: Literal["embedding", "bottom", "asymmetric", "customized", "gated", "mmoe", "cgc", "ple", "snr"] = "mmoe"
-    """The structure that the tasks share."""
+    """How the tasks share the network. `embedding` shares only the tables. `bottom` shares one network. `asymmetric`
+    gives each task a bottom network that other tasks can read, and `customized` gives each its own beside a shared one.
+    `gated` lets each task weight the features. `mmoe` mixes shared experts with a gate for each task, `cgc` adds
+    experts for each task, and `ple` stacks several `cgc` levels. `snr` learns sparse connections between experts."""
     embedding_dim: Width = 16
-    """The width of each table that does not state its own."""
+    """The width of each embedding table that does not set `dim`."""
     counts: bool = True
-    """Whether the model also reads how often each id, rare category and exact number was seen, and with what labels."""
+    """Whether the model also reads running counts: how often each id, value of a large category and recurring number
+    was seen in training, and with which labels."""
     experts: Annotated[dict[str, Group], short_for(SHARED)] | None = None
-    """The shared experts: a count, or a list. For `cgc` and `ple` it may map `shared` and each task to such a group; a
-    group that is not listed gets one `mlp`."""
+    """The shared experts, as a count or a list. For `cgc` and `ple`, it can also be a mapping from `shared` and from
+    task names to such groups. A group that is not listed gets one `mlp`."""
     expert_layers: Annotated[Layers, Field(min_length=1)] | None = None
-    """The widths of the layers of each expert or bottom."""
+    """The layer widths of each expert or bottom network."""
     levels: Annotated[int, Field(ge=1, le=16)] | None = None
-    """How many levels of experts there are."""
+    """The number of levels of experts."""
     gate: Annotated[list[Literal["softmax", "sigmoid", "attention"]], OneOrMore] | None = None
-    """How a gate weighs the experts: one value, or one for each level."""
+    """How a gate weights the experts: one value, or one for each level. With `softmax` the weights add up to 1, with
+    `sigmoid` they are independent, and with `attention` they also depend on the experts' outputs."""
     gate_dropout: Share | None = None
-    """The chance that a gate hides an expert from a row in training."""
+    """The probability that a gate hides an expert from a row during training. The masks depend on the number of
+    workers."""
     gates: Annotated[int, Field(ge=1, le=MAX_EXPERTS)] | None = None
-    """How many sigmoid gates each task has over the features."""
+    """The number of sigmoid gates that each task has over the features."""
     reads: dict[str, Annotated[list[Name], OneOrMore]] | None = None
-    """For each task, the other tasks whose bottoms it reads. Default: its parent's."""
+    """For each task, the other tasks whose bottom networks it reads, such as `{like: [click]}`. Default: each task's
+    parent."""
     l0: Annotated[float, Field(ge=0)] | None = None
-    """The price of an open connection."""
+    """The penalty for each open connection. A higher value gives sparser connections."""
     tower: Annotated[Tower, short_for("kind")] = Field(default_factory=Tower)
-    """Each task's own network, on top of what is shared."""
+    """The network that each task has on top of the shared layers."""
     tower_layers: Layers | None = None
     """The widths of each tower's hidden layers. Default: `[64]`, or `[256, 128, 64]` for `embedding` and `gated`."""
     activation: Literal["silu", "gelu", "relu"] = "silu"
-    """With `relu`, runs on different numbers of workers drift apart."""
+    """The activation function. With `relu`, runs on different numbers of workers drift apart."""
     dropout: Share = 0.0
     """The share of hidden units dropped in training. The masks depend on the number of workers."""
     bias: Bias | None = None
-    """The shallow towers that features with `role: bias` feed."""
+    """Settings for the shallow towers that read the features with `role: bias`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._settle_by_choice()
         if isinstance(count := self.experts, int):
             self.experts = {SHARED: _name_experts([Expert() for _ in range(count)])}
-        # Where nothing lies under the towers, they are the whole network.
+        # With no layers under the towers, they are the whole network.
         layers = [64] if self.expert_layers else [256, 128, 64]
         self._settle(
             {} if self.tower.is_plugin else {"tower_layers": layers},
             {"tower_layers"},
-            lambda _: "the tower is a module of your own",
+            lambda _: "the tower is a plug-in",
         )
         if self.dropout and not (self.expert_layers or self.tower_layers):
             raise Mistake("dropout", "would be ignored: there are no expert_layers or tower_layers. Remove it.")
@@ -227,4 +239,6 @@ def _check_expert_features(groups: Mapping[str, Group], features: Mapping[str, F
                 raise Mistake(key, "holds no sequence with a `query` for a din expert to read.")
             unread -= {*names, *(sequence.query for sequence in sequences)}
     if unread:
-        raise Mistake("model.experts", f'leave "{min(unread)}" unread. Give it to an expert, or remove it.')
+        raise Mistake(
+            "model.experts", f'has no expert that reads "{min(unread)}". Add it to an expert, or remove the feature.'
+        )

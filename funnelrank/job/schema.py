@@ -19,38 +19,42 @@ from funnelrank.job.training import Checkpoint, Embeddings, Launch, Monitor, Tra
 
 class Run(Section):
     dir: PathText
-    """A folder or an `s3://` URI for all that the run writes: empty, or this job's own."""
+    """The folder or `s3://` URI that the run writes to. It must be new or empty, or hold a run of the same job, which
+    is then resumed."""
     seed: int = 0
-    """Seeds the order of the rows and the initial weights."""
+    """The random seed for the order of the rows and the initial weights."""
     warm_start: PathText | None = None
-    """Another run's folder. This one starts from its best checkpoint, and keeps its encoding."""
+    """The folder of an earlier run to start from. The new run takes the weights and optimizer state of its best
+    checkpoint, and extends its vocabularies and tables as needed."""
     counts_half_life: Positive = 14.0
-    """A warm start carries the earlier run's counts on, and they lose half their weight in this many runs."""
+    """A warm start keeps the earlier run's counts (see `model.counts`). They lose half their weight over this many
+    runs."""
 
 
 class Job(Section):
     version: Literal[1] = 1
     """The version of the job file's format."""
     run: Run
-    """Where the run is kept, and what it starts from."""
+    """Where the run is stored, and what it starts from."""
     data: Data
-    """Where the rows are, and how they are read."""
+    """Where the data is, and how it is read."""
     features: Annotated[dict[Name, Annotated[Feature, short_for("type")]], Field(min_length=1), at_most(MAX_FEATURES)]
-    """The model's inputs, each under its column's name."""
+    """The model's inputs, by column name. `user.age` names a field of a struct, and `user_id: id` is short for
+    `user_id: {type: id}`. The limit is 5,000."""
     tasks: Annotated[dict[Name, Task], Field(min_length=1), at_most(MAX_TASKS)]
-    """What the model predicts, each under the name that its outputs and metrics get."""
+    """What the model predicts. Each task's name is used for its output columns and its metrics. The limit is 200."""
     model: Model = Field(default_factory=Model)
-    """The dense model: what the tasks share, and the sizes of its layers."""
+    """The dense model: how the tasks share layers, and the sizes of those layers."""
     embeddings: Embeddings = Field(default_factory=Embeddings)
-    """How the tables are trained and placed."""
+    """How the embedding tables are trained, and where they are placed."""
     train: Train = Field(default_factory=Train)
     """Batches, epochs, the dense optimizer, loss balancing and validation."""
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     """When checkpoints are taken, and how many are kept."""
     launch: Launch = Field(default_factory=Launch)
-    """The workers. Their number does not change the result."""
+    """How many workers there are, and how they are started."""
     score: Score | None = None
-    """How `fuse` makes one ranking score of the predictions."""
+    """How `fuse` combines the predictions into one ranking score."""
     monitor: Monitor = Field(default_factory=Monitor)
     """Live metrics, for Prometheus and TensorBoard."""
 
@@ -103,7 +107,7 @@ class Job(Section):
             for name in self.score.metrics or ():
                 require_groups("score.metrics", name, self.data)
         if all(task.stop_gradient or not task.weight for task in self.tasks.values()):
-            raise Mistake("tasks", "all have stop_gradient or no weight, so the tables would never train.")
+            raise Mistake("tasks", "all have stop_gradient or a weight of 0, so the tables would never train.")
         if (self.data.lanes or 0) > self.train.batch_size:  # every default batch is over MAX_LANES
             raise Mistake("data.lanes", "cannot be more than train.batch_size: each lane feeds every batch.")
         return self
@@ -135,17 +139,17 @@ class Job(Section):
             if sharding == "column_wise" and self.embeddings.optimizer == "rowwise_adagrad":
                 raise Mistake(
                     key,
-                    "column_wise would split rowwise_adagrad's one accumulator a row, and train another "
-                    "model. Use row_wise, or embeddings.optimizer: adagrad.",
+                    "cannot be column_wise with rowwise_adagrad, which keeps one accumulator for a whole row. "
+                    "Use row_wise, or embeddings.optimizer: adagrad.",
                 )
 
     def _check_validation(self) -> None:
         validation = self.train.validation
         check_validation_metric(validation.metric, self.tasks, self.data)
-        said = validation.model_dump(exclude_unset=True)
+        stated = validation.model_dump(exclude_unset=True)
         # A run's job.yaml has every default written out, which asks for nothing.
         validates = self.data.valid or self.holds_out_by_default
-        if said and not validates and said != Validate().model_dump(exclude_none=True):
+        if stated and not validates and stated != Validate().model_dump(exclude_none=True):
             raise Mistake(
-                "train.validate", "would be ignored: there is no data.valid. Name the held-out data, or remove it."
+                "train.validate", "would be ignored: there is no data.valid. Set data.valid, or remove train.validate."
             )

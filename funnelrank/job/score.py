@@ -18,21 +18,28 @@ class Score(Section):
     choice = Choice("kind", {"blend": {}, "product": {"powers": None}, "model": {"label": None, "side": None}})
 
     kind: Literal["blend", "product", "model"] = "blend"
-    """`blend` is a weighted sum of predictions, `product` multiplies their powers, and `model` fits XGBoost to them."""
+    """The form of the score. `blend` is a weighted sum of predictions, with weights that add up to 1, so keep amounts
+    out of it. `product` is a product of their powers. `model` fits XGBoost trees to them, and needs the `xgboost` extra
+    for fitting."""
     predictions: Names | None = None
-    """The output columns that the score reads. Default: from `kind` and the tasks."""
+    """The output columns that the score reads. Default: for `blend`, both predictions of the last binary task if it has
+    a `given`, or else those of all binary tasks; for `product`, every `pred_TASK`; for `model`, all columns."""
     metrics: Names | None = None
-    """What the score is fitted to and measured by, such as `click.gauc`, `order.joint_auc` or `click.ndcg@5`. Default:
-    `ndcg@10` within requests, or else `gauc`, or else `auc`; of the tasks in `label` or `powers`, or else the
-    last binary one."""
+    """The ranking metrics whose mean the score is fitted to maximise, such as `click.gauc`, `order.joint_auc` or
+    `click.ndcg@5`. The gate of `compare` judges the score against the same labels. Default: `ndcg@10` if there are 20
+    requests with both classes, or else `gauc` if there are 20 such groups, or else `auc`; for the binary tasks in
+    `label` or `powers`, or else the last binary task."""
     powers: Numbers | None = None
-    """A fixed power for each prediction, by its column. Default: fitted."""
+    """A fixed power for each prediction column, such as `{pred_click: 1, pred_spend: 0.5}`. Default: searched from 0 to
+    1."""
     label: Numbers | None = None
-    """What each task's event is worth. The trees predict the sum. Default: 1 for each binary task."""
+    """The value of each task's event, such as `{click: 1, order: 4}`. The trees predict the sum. Default: 1 for each
+    binary task."""
     side: Names | None = None
-    """Numeric columns that the trees also read, such as a price."""
+    """Numeric columns that the trees also read, such as a price. Every request must then include them."""
     calibrate: bool = False
-    """Calibrates each task's prediction on the held-out rows first."""
+    """Calibrates each task's prediction on the held-out rows first: by Platt scaling, or by one factor for an amount.
+    The `pred_*` columns that are served are then calibrated too."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -41,14 +48,14 @@ class Score(Section):
             raise Mistake("predictions", "would be ignored: `powers` names the predictions. Remove it.")
         for key in ("predictions", "metrics", "side"):
             if len(set(names := getattr(self, key) or [])) < len(names):
-                raise Mistake(key, "holds a name twice. Give each once.")
+                raise Mistake(key, "holds a name twice. List each name once.")
         for key in ("powers", "label"):
             if (numbers := getattr(self, key)) and not any(numbers.values()):
                 raise Mistake(key, "holds only zeros, so every row would score the same. Give another number.")
         return self
 
     def fitted_to(self, graph: TaskGraph) -> "Score":
-        """With every name checked and the defaults filled in. The job keeps no default, so `kind` can change.
+        """A copy with every name checked and the defaults filled in. The job stores no default, so `kind` can change.
 
         The default of `metrics` depends on the rows: see `goals`.
         """
@@ -56,7 +63,10 @@ class Score(Section):
         binary = _binary(graph)
         label = self.label or (dict.fromkeys(binary, 1.0) if self.kind == "model" else None)
         if not (binary or label or self.powers):
-            raise Mistake(SCORE, "has no binary task to be fitted to. Give a product's `powers`, or a model's `label`.")
+            raise Mistake(
+                SCORE,
+                "has no binary task to be fitted to. Set `powers` with kind: product, or `label` with kind: model.",
+            )
         predictions = None if self.powers else self.predictions or self._default_predictions(graph, binary)
         return self.model_copy(update={"predictions": predictions, "label": label})
 
@@ -82,7 +92,7 @@ class Score(Section):
         for key, what, known in (
             ("predictions", "prediction", columns),
             ("powers", "prediction", columns),
-            ("metrics", "metric of an order", metrics),
+            ("metrics", "ranking metric", metrics),
             ("label", "task", {name: name for name in graph.names}),
         ):
             for name in getattr(self, key) or ():

@@ -54,7 +54,7 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Scalar = bool | int | float | str
-# False is stored as no key at all, so that saying it changes no job.
+# False is stored as no key at all, so that writing it changes no job.
 Flag = Annotated[bool | None, AfterValidator(lambda value: value or None)]
 OneOrMore = Shorthand(_one_or_more, items_of)
 

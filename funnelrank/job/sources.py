@@ -36,12 +36,12 @@ PartitionValue = Annotated[Name, Shorthand(_truth_as_text, {"type": "boolean"})]
 
 
 class Partitions(Section):
-    """The values of one partition column to keep."""
+    """The values of one partition column to keep. Give one of these two keys."""
 
     one_of: Annotated[list[PartitionValue], Field(min_length=1)] | None = None
-    """Keeps the partitions with these values. A bare value stands for a list of one."""
+    """Keeps the partitions with these values. `country: de` is short for `country: {one_of: [de]}`."""
     between: list[PartitionValue] | None = None
-    """`[first, last]`, dates or numbers, with both ends kept. A bare list stands for this."""
+    """Keeps the range `[first, last]` of dates or numbers, including both ends. A bare list is short for this key."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -54,18 +54,22 @@ class Partitions(Section):
 
 
 class Source(Section):
+    """A source is written as a path, or as a mapping with these keys. Sources of `data.valid` are written in the same
+    way."""
+
     path: Annotated[list[PathText], Field(min_length=1), OneOrMore]
-    """Parquet files, folders or globs, on a disk or at `s3://`."""
+    """Parquet files, folders or globs, on a disk or on S3. A folder is read to any depth."""
     where: (
         dict[str, Annotated[Partitions, Shorthand(_condition, {"type": ["string", "integer", "boolean", "array"]})]]
         | None
     ) = None
-    """The Hive partitions to keep, by column. A file must meet every condition."""
+    """The Hive partitions to read, by column, such as `{dt: [2026-05-01, 2026-05-07]}`. A file must meet every
+    condition. This selects partitions, and does not filter rows."""
     require_success: bool = False
-    """Refuses a folder that its writer has not marked with `_SUCCESS`."""
+    """Rejects data that has no `_SUCCESS` marker, either in every partition or at the root of the table."""
     allow_gaps: Flag = None
-    """Reads what is there, though a partition is still being written, a file has no bytes, or a partition that `where`
-    names is missing. Default: `false`."""
+    """Reads incomplete data instead of rejecting it. Data is incomplete if a partition is still being written, a
+    Parquet file has no bytes, or a partition that `where` names is missing. Default: `false`."""
 
 
 Sources = Annotated[list[Annotated[Source, short_for("path")]], Field(min_length=1), OneOrMore]
@@ -77,41 +81,48 @@ SourcesOrShare = Annotated[
 
 class NegativeSampling(Section):
     task: Name
-    """The binary task whose negative rows are thinned."""
+    """The binary task whose negative rows are sampled."""
     rate: Annotated[float, Field(ge=0.001, le=1)]
-    """The share of them that is kept. Each kept one weighs `1 / rate`, so predictions stay calibrated."""
+    """The share of those rows that is kept, drawn again in each epoch. Each kept row is weighted by `1 / rate`, so
+    predictions stay calibrated. Validation is never sampled."""
 
 
 class Data(Section):
     train: Sources
     """The rows to train on."""
     valid: SourcesOrShare | None = None
-    """Held-out rows, or a share of `data.train` to hold out, such as `0.1`. They pick the best checkpoint, and stop the
-    run early. Default: unless `train.epochs` is set, 0.05, or a million rows if that is less."""
+    """The validation rows, or a share of `data.train` to hold out, such as `0.1`. Validation picks the best checkpoint
+    and stops the run early. It may share no file with `data.train`. After a warm start, a share is taken only from
+    files that the earlier runs did not train on. Default: 5% of `data.train`, up to a million rows; none if
+    `train.epochs` is set."""
     group: Name | None = None
-    """The column that GAUC and confidence intervals group rows by, such as the user."""
+    """The column that groups rows for GAUC and for confidence intervals, usually the user's id."""
     request: Name | None = None
-    """The column that names the request or session whose rows were ranked together. Ranking metrics and
-    `listwise` losses work within it."""
+    """The column that identifies the request or session in which rows were ranked together. Ranking metrics and
+    `listwise` losses are computed within each request. Without it, ranking metrics use `data.group`."""
     item: Name | None = None
-    """The column that names what is ranked. Metrics are split by the items that training saw, and the popularity
-    baseline averages by it. Default: a sequence's `query`, or else the first `id` feature that is not the user's."""
+    """The column that identifies the ranked item. Metrics are also reported for seen and unseen items, and the
+    popularity baseline averages by this column. Default: a sequence's `query`, or else the first `id` feature that is
+    not a list and does not look like a user, session or request."""
     weight: Name | None = None
-    """A column of row weights, for losses and metrics. Each is finite and 0 or more."""
+    """A column of row weights, for losses and metrics. A null, negative or infinite weight is an error."""
     order: Literal["shuffled", "by_partition", "as_written"] = "shuffled"
-    """`shuffled` mixes all rows. `by_partition` takes the partitions in order, and shuffles within each. `as_written`
-    shuffles nothing."""
+    """The order of the training rows. `shuffled` mixes all rows again in each epoch. `by_partition` reads the
+    partitions in order and shuffles within each, so training can end on the newest day. `as_written` does not
+    shuffle."""
     lanes: Annotated[int, Field(ge=1, le=MAX_LANES)] | None = None
-    """How many places in the data are read at once. Workers beyond this number decode the same rows. Default: from the
-    data and the batch size."""
+    """The number of positions in the data that are read in parallel. Every batch takes an equal share from each lane.
+    With more workers than lanes, several workers decode the same rows. Default: a power of two, chosen from the number
+    of row groups and the batch size."""
     shuffle_rows: Count | None = None
-    """How many rows all the lanes together hold for shuffling. Default: 262,144 or 16 batches, whichever is more;
-    fewer if rows are wide."""
+    """The size of the shuffle buffer in rows, for all lanes together. Default: 262,144 or 16 batches, whichever is
+    more; fewer if a row has over 64 values."""
     shuffle_on_disk: bool | None = None
-    """Whether each worker shuffles all its rows through a temporary file. Default: where a sample shows that the log
-    is sorted, by a label or a feature."""
+    """Whether each worker shuffles all its rows through a temporary file in `TMPDIR`, which a sorted log needs.
+    Default: `true` if a sample shows that the log is sorted by a label or a feature."""
     threads: Annotated[int, Field(ge=1, le=MAX_LANES)] | None = None
-    """How many threads decode and encode each worker's rows. It changes no batch. Default: its cores, up to 8."""
+    """The number of threads that decode and encode each worker's rows. It does not change the batches. Default: the
+    worker's cores, up to 8."""
     negative_sampling: NegativeSampling | None = None
     """Trains on only a share of one task's negative rows."""
 

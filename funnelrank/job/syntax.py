@@ -29,7 +29,7 @@ _PLAIN_VALUES = {
 _RESOLVERS = [(_TAG + tag, re.compile(rf"(?:{pattern})\Z")) for tag, pattern in _PLAIN_VALUES.items()]
 
 
-def _refusal(problem: str, at: Any) -> yaml.MarkedYAMLError:
+def _error(problem: str, at: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=at.start_mark)
 
 
@@ -43,9 +43,9 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         event = self.peek_event()
         if getattr(event, "tag", None) not in (None, _TAG + "str"):
-            raise _refusal("a job file takes no YAML tags. Put text that starts with ! in quotes", event)
+            raise _error("a job file takes no YAML tags. Put text that starts with ! in quotes", event)
         if isinstance(event, yaml.ScalarEvent) and not event.style and (odd := _PASTED.search(event.value)):
-            raise _refusal(f"{event.value!r} holds a {unicodedata.name(odd[0]).lower()}. Type it again", event)
+            raise _error(f"{event.value!r} holds a {unicodedata.name(odd[0]).lower()}. Type it again", event)
         self._require_shallow(1, event)
         self._depth += 1
         node = super().compose_node(parent, index)
@@ -63,16 +63,16 @@ class _Loader(yaml.SafeLoader):
 
     def _require_shallow(self, more: int, at: Any) -> None:
         if self._depth + more > MAX_DEPTH:
-            raise _refusal(f"is nested more than {MAX_DEPTH} deep, which is the limit. Flatten it", at)
+            raise _error(f"is nested more than {MAX_DEPTH} deep, which is the limit. Flatten it", at)
 
     def _count_alias(self, node: yaml.Node, alias: Any) -> None:
         if id(node) not in self._extents:
-            raise _refusal(f"*{alias.anchor} is inside what it names. Write the value out", alias)
+            raise _error(f"*{alias.anchor} is inside what it names, so it refers to itself. Write the value out", alias)
         values, depth = self._extents[id(node)]
         self._require_shallow(depth, alias)
         self._aliased += values
         if self._aliased > MAX_ALIASED_VALUES:
-            raise _refusal(
+            raise _error(
                 f"aliases repeat more than {MAX_ALIASED_VALUES:,} values, which is the limit. Use fewer", alias
             )
 
@@ -81,9 +81,9 @@ class _Loader(yaml.SafeLoader):
         seen: set[str] = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise _refusal("a key must be text", key)
+                raise _error("a key must be text", key)
             if key.value in seen:
-                raise _refusal(f'"{key.value}" is given twice. Keep one', key)
+                raise _error(f'"{key.value}" is given twice. Keep one', key)
             seen.add(key.value)
             if key.tag != _TAG + "merge":
                 key.tag = _TAG + "str"
@@ -94,7 +94,9 @@ class _Loader(yaml.SafeLoader):
         try:
             return super().scan_flow_scalar(style)
         except (ValueError, OverflowError) as error:  # PyYAML does not check the range of a \U escape
-            raise yaml.MarkedYAMLError(problem="an escape names no character", problem_mark=mark) from error
+            raise yaml.MarkedYAMLError(
+                problem="an escape sequence is not a valid character", problem_mark=mark
+            ) from error
 
 
 def _children(node: yaml.Node) -> list[yaml.Node]:

@@ -12,41 +12,45 @@ MAX_TASKS = 200
 
 class Counterfactual(Section):
     weight: Positive = 0.1
-    """Multiplies the counterfactual term."""
+    """The weight of the counterfactual term in the task's loss."""
     min_propensity: Annotated[float, Field(gt=0, le=1)] = 0.01
-    """The parent's predicted probability is raised to at least this before it is inverted."""
+    """The lower bound on the parent's predicted probability, which is applied before it is inverted."""
 
 
 class Task(Section):
     choice = Choice("kind", {"binary": {}, "rate": {"loss": "logloss"}, "amount": {}})
 
     label: Annotated[Label, short_for("column")]
-    """What is predicted: a column, or a value worked out from one."""
+    """The value to predict: a column, or a value that is computed from one."""
     kind: Literal["binary", "rate", "amount"] = "binary"
-    """`binary` is 0 or 1. A `rate` is from 0 to 1. An `amount` is 0 or more, and is predicted in its own units."""
+    """The range of the label. `binary` is 0 or 1. A `rate` is from 0 to 1. An `amount` is 0 or more, and is predicted
+    in the label's units."""
     loss: Literal["logloss", "mse"] | None = None
-    """Log loss on the soft label, or the mean squared error."""
+    """The loss function: log loss on the soft label, or mean squared error."""
     given: Name | None = None
-    """The binary task that must have happened first."""
+    """The parent task: a binary task that must happen first, as a click does before a purchase. The task then outputs
+    both `pred_NAME`, which assumes that the parent happens, and `pred_NAME_joint`, which does not."""
     where: Annotated[Label, short_for("column")] | None = None
-    """A condition, written as a label is. Rows outside it are left out of this task."""
+    """A condition, written like a label. Rows that do not meet it are left out of this task."""
     method: Literal["block", "esmm", "ipw", "dr"] | None = None
-    """With `given`: `block` learns only where the parent happened. `esmm` learns the product along the chain, on all
-    rows. `ipw` and `dr` add a counterfactual term to that. The last three need a binary task. Default: `block`."""
+    """How a task with `given` is trained. `block` trains only on rows where the parent happened. `esmm` trains the
+    product of the probabilities along the chain, on all rows. `ipw` and `dr` add an inverse-propensity or doubly robust
+    term to `esmm`. All but `block` need a binary task. Default: `block`."""
     counterfactual: Counterfactual | None = None
-    """The added term of the methods `ipw` and `dr`."""
+    """Settings for the term that the methods `ipw` and `dr` add."""
     orphans: Literal["ignore", "imply", "error"] | None = None
-    """With `given`: an event whose parent did not happen is left out and counted, implies its parent, or stops the run.
-    Default: `ignore`."""
+    """What a task with `given` does with an event whose parent did not happen. `ignore` leaves it out and counts it,
+    `imply` sets the parent's label to 1, and `error` stops the run. Default: `ignore`."""
     listwise: Annotated[float, Field(ge=0)] | None = None
-    """Adds this many times a softmax loss over each request's rows, which keeps predictions calibrated. It needs
-    `data.request`, and each request's rows next to each other in the files."""
+    """The weight of an added softmax loss over each request's rows. Predictions stay calibrated. It needs
+    `data.request`, and each request's rows must be adjacent in the files and number at most 10,000."""
     weight: Annotated[float, Field(ge=0)] = 1.0
-    """Multiplies the task's loss, after any balancer."""
+    """Multiplies the task's loss, in addition to the coefficient from `train.balance`."""
     lr_scale: Positive = 1.0
-    """Multiplies the learning rate of the task's own parameters."""
+    """Multiplies the learning rate of the task's own parameters: its towers, and any gates, bottom or experts that
+    belong to it."""
     stop_gradient: bool = False
-    """The task reads the shared layers and never updates them."""
+    """The task trains only its own parameters. It reads the shared layers and the tables, but never updates them."""
     auxiliary: bool = False
     """The task is trained and evaluated, but has no output column."""
 
@@ -61,7 +65,7 @@ class Task(Section):
             lambda _: "it is for method ipw or dr",
         )
         if self.learns_from_product and self.kind != "binary":
-            raise Mistake("method", f"{self.method} needs a binary task. Use block for a {self.kind}.")
+            raise Mistake("method", f"{self.method} needs a binary task. Use block for kind: {self.kind}.")
         return self
 
     @property

@@ -29,47 +29,51 @@ Range = Annotated[list[Count], Field(min_length=2, max_length=2), Shorthand(_cou
 
 class Embeddings(Section):
     optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = "rowwise_adagrad"
-    """Updates the rows that a step looked up. `rowwise_adagrad` keeps one sum for a row, and `adagrad` one for each
-    weight."""
+    """The optimizer for the embedding tables, which updates only the rows that a step looked up. `rowwise_adagrad`
+    keeps one accumulator for each row, and `adagrad` keeps one for each weight."""
     lr: Positive = 0.05
     """The tables' learning rate."""
     sharding: Sharding = "auto"
-    """How tables are split among the workers. `auto` leaves it to TorchRec's planner. `column_wise` needs `adagrad` or
-    `sgd`."""
+    """How the tables are split among the workers. `auto` lets TorchRec's planner choose. `table_wise` keeps each table
+    on one worker. `row_wise` and `column_wise` split it by rows or columns, and `column_wise` needs the optimizer
+    `adagrad` or `sgd`."""
     placement: Literal["device", "uvm", "host"] = "device"
-    """`device` is the GPU's memory, `uvm` is host memory with a cache on the GPU, and `host` is CPU tables under a GPU
-    model. Without a GPU all are host memory."""
+    """Where the tables are kept. `device` is GPU memory. `uvm` is host memory with a cache on the GPU. `host` keeps the
+    tables on the CPU while the dense model runs on the GPU. Without a GPU, or with FBGEMM's CPU build, all three mean
+    host memory."""
     exchange: Literal["float32", "bf16"] = "float32"
-    """The precision in which embeddings and their gradients travel. `bf16` halves the bytes, and makes the model
-    depend on the number of workers."""
+    """The precision in which workers exchange embeddings and their gradients. `bf16` halves the traffic, but makes the
+    model depend on the number of workers."""
 
 
 class Optimizer(Section):
     lr: Positive = 0.003
-    """Adam's learning rate."""
+    """The learning rate of Adam, which trains the dense model."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
-    """This rate and the tables' rise linearly over the run's first steps."""
+    """The number of first steps over which this learning rate and `embeddings.lr` rise linearly."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """Decoupled, on the dense matrices."""
+    """Decoupled weight decay (as in AdamW) on the dense model's matrices."""
     clip_norm: Positive | None = None
-    """Bounds the norm of the dense model's gradient. The gradient that enters the tables shrinks by the same factor."""
+    """Clips the norm of the dense model's gradient to this value. The tables' gradient is scaled by the same factor."""
 
 
 class Balance(Section):
     choice = Choice("kind", _BALANCERS)
 
     kind: Literal["fixed", "uncertainty", "dwa", "gradnorm", "product", "pareto"] = "fixed"
-    """How each task's loss gets its coefficient. `fixed` gives each 1."""
+    """How each task's loss gets its coefficient. `fixed` gives every task 1. `uncertainty` learns each task's noise.
+    `dwa` and `gradnorm` favour tasks that learn slowly. `product` minimises the geometric mean of the losses. `pareto`
+    finds the shortest combined gradient. `gradnorm` and `pareto` cost a backward pass for each task."""
     lr: Positive | None = None
     """The learning rate of the coefficients."""
     temperature: Positive | None = None
-    """A higher one keeps the coefficients closer to equal."""
+    """The softmax temperature. A higher value keeps the coefficients closer to equal."""
     window_steps: Count | None = None
-    """How many steps each loss is averaged over before it is compared with its earlier value."""
+    """The number of steps that each loss is averaged over before it is compared with the previous average."""
     alpha: Annotated[float, Field(ge=0)] | None = None
     """How strongly a task that learns slowly is favoured."""
     floor: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The least coefficient that a task can get. Their mean is 1."""
+    """The smallest coefficient that a task can get. The coefficients have a mean of 1."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -79,47 +83,50 @@ class Balance(Section):
 
 class Validate(Section):
     every_steps: Count | None = None
-    """Validates this often, besides the end of each epoch."""
+    """Validates every this many steps, as well as at the end of each epoch."""
     max_rows: Count | None = None
     """Validates on about this many rows, the same ones each time. Default: all."""
     metric: str = "loss"
-    """What picks the best checkpoint: `loss`, or `TASK.METRIC`, such as `order.joint_auc`."""
+    """The metric that picks the best checkpoint: `loss`, or `TASK.METRIC`, such as `order.joint_auc` or
+    `click.ndcg@5`."""
     patience: Count = 2
-    """The run stops after this many validations with no gain."""
+    """The run stops early after this many validations in a row without improvement."""
 
 
 class Train(Section):
     # A factory, so that the JSON Schema states no default. `sized_for` settles it.
     batch_size: Annotated[int, Field(ge=1, le=2**24)] = Field(default_factory=lambda: _SMALL_BATCH)
-    """The rows in a step, on all the workers together. Default: 1,024 up to ten million rows of `data.train`, and
-    twice as many for each doubling of them, up to 65,536."""
+    """The global batch size, which is divided among the workers. The learning rates do not change with it. Default:
+    1,024 for up to ten million training rows, then doubled each time the rows double, up to 65,536."""
     epochs: Count = 6
-    """The most passes over the data. Validation picks the best, and stops the run early. A resumed run that leaves this
-    out keeps its own."""
+    """The maximum number of passes over the data. Validation may stop the run sooner. Raise it to extend a finished
+    run. If it is set and `data.valid` is not, the run trains on all rows without validation."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
     """The dense model's optimizer."""
     balance: Annotated[Balance, short_for("kind")] = Field(default_factory=Balance)
-    """How the tasks' losses are weighed against each other."""
+    """How the tasks' losses are weighted against each other."""
     validation: Validate = Field(default_factory=Validate, alias="validate")
-    """When the run is measured on its held-out rows, and when it stops early."""
+    """When the run is validated, and when it stops early."""
     average_steps: Count = 200
-    """The dense weights that are validated and served are a moving average over about this many steps, and over at
-    most a fifth of the run so far. With 1 they are the last step's."""
+    """The dense weights that are validated and served are a moving average over about this many steps, or over a fifth
+    of the steps so far if that is fewer. Set 1 to turn averaging off."""
     precision: Literal["float32", "tf32", "bf16"] = "float32"
-    """Of the dense model's matrix products while it trains. On a CPU, `tf32` is `float32`. The lower precisions make
-    the model depend on the number of workers."""
+    """The precision of the dense model's matrix products during training. On a CPU, `tf32` is the same as `float32`.
+    The lower precisions make the model depend on the number of workers."""
     compile: Literal["auto"] | bool = "auto"
-    """Whether the dense step is compiled. `auto` does where the run is long enough to repay it."""
+    """Whether the dense part of a step is compiled with `torch.compile`. `auto` compiles if there is a C++ compiler and
+    the run is long: from 50,000 steps on a GPU, or from 10¹³ parameters times rows for each worker on a CPU."""
     capture: Literal["auto"] | bool = "auto"
-    """Whether a GPU replays the dense step as a CUDA graph. If a replay differs from an eager step, the run goes on
-    eagerly and says so. If capturing fails, `auto` does the same, and `true` stops. A CPU passes over it."""
+    """Whether a GPU replays the dense part of a step as a CUDA graph. If a replay differs from an eager step, the run
+    warns and continues eagerly. If capturing fails, `auto` does the same and `true` stops the run. It is ignored on a
+    CPU."""
     profile: Range | None = None
-    """A step, or `[first, last]`, of which each worker writes a PyTorch trace under `run.dir`."""
+    """A step, or a range `[first, last]`, to profile. Each worker writes a PyTorch trace to `traces/` in `run.dir`."""
     log_every_steps: Count = 50
-    """Writes a line to `metrics.jsonl` this often, besides the end of each epoch."""
+    """Writes a line to `metrics.jsonl` every this many steps, as well as at the end of each epoch."""
 
     def sized_for(self, rows: int) -> Self:
-        """With the default batch for this many training rows, which still counts as left out."""
+        """A copy with the default batch size for this many training rows. The key still counts as left out."""
         if "batch_size" in self.model_fields_set:
             return self
         doublings = ((rows - 1) // _ROWS_FOR_SMALL_BATCH).bit_length()
@@ -136,20 +143,22 @@ class Train(Section):
 
 class Checkpoint(Section):
     every_steps: Count | None = None
-    """Takes a checkpoint this often, besides those by time."""
+    """Saves a checkpoint every this many steps, in addition to `every_minutes`."""
     every_minutes: Positive = 20.0
-    """The time between checkpoints. One is also taken at each new best validation, and at the end."""
+    """The time between checkpoints. A checkpoint is also saved at each new best validation, on SIGTERM and at the
+    end."""
     keep: Count = 2
-    """How many of the latest checkpoints are kept, besides the best."""
+    """The number of recent checkpoints to keep, in addition to the best one."""
 
 
 class Monitor(Section):
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """Serves Prometheus metrics on this port. Further workers on a machine take the following ports."""
+    """Serves Prometheus metrics at `/metrics` on this port. Further workers on the same machine use the following
+    ports. A port that is in use is an error."""
     host: Name | None = None
-    """The address that the metrics are served on. Default: `127.0.0.1`."""
+    """The address that the metrics are served on. The page has no authentication. Default: `127.0.0.1`."""
     tensorboard: bool = False
-    """Writes TensorBoard's event files in the run's folder."""
+    """Writes TensorBoard event files to `tensorboard/` in `run.dir`. It needs the `tensorboard` extra."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -160,21 +169,25 @@ class Monitor(Section):
 
 class Launch(Section):
     workers: Range = Field(default=[1, 1])
-    """A count, or `[fewest, most]`. Ray resizes a range; one machine takes the most. Default: `1`."""
+    """The number of workers, or a range `[fewest, most]`. On Ray, the run resizes within the range by restarting from
+    its last checkpoint. On one machine, it uses the most. Under torchrun, torchrun sets the number. Default: `1`."""
     backend: Literal["auto", "local", "ray"] = "auto"
-    """What starts the workers. `auto` is `ray` inside a Ray job, and `local` elsewhere."""
+    """What starts the workers. `auto` means `ray` inside `ray job submit`, and `local` elsewhere."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` gives each worker a GPU where there are any."""
+    """The device that each worker uses. `auto` gives each worker a GPU if there are any now. Set `cuda` on a cluster
+    whose autoscaler has yet to add GPUs."""
     max_failures: Annotated[int, Field(ge=0)] = 0
-    """How often the workers start again after one crashes or is killed."""
+    """How many times the workers are restarted after one crashes or is killed, on Ray or on one machine. A mistake in
+    the job or the data is never retried."""
     timeout_minutes: Annotated[float, Field(gt=0, le=10_000)] = 30.0
-    """How long the workers wait for one that has hung, before they fail. Work that one of them does alone, such as an
-    export, may take longer."""
+    """How long the workers wait for a worker that has hung, before they fail. A worker that is busy with work of its
+    own, such as an export, may take longer."""
     cpus_per_worker: Count | None = None
-    """The cores and threads of each worker. Default: an even share of the machine's; on Ray, a GPU's share of its
-    node's, or 1 with no GPU."""
+    """The number of cores and threads for each worker. Set it in a container whose CPU limit is below the machine's
+    cores. Default: an even share of the machine's cores; on Ray, the node's CPUs divided by its GPUs, or 1 without
+    GPUs."""
     resources: dict[str, Positive] | None = None
-    """Other Ray resources for each worker, by name. Outside Ray it is passed over."""
+    """Other Ray resources that each worker needs, by name. It is ignored outside Ray."""
 
     @property
     def timeout(self) -> timedelta:

@@ -105,7 +105,9 @@ def _default_and_meaning(section: type[Section], name: str, field: FieldInfo) ->
     if not (field.is_required() or field.default_factory or isinstance(field.default, Section | None)):
         default = f"`{inline(field.default)}`"
     if section.choice and (defaults := section.choice.defaults_of(name)):
-        meaning += f" Only for `{section.choice.key}` {', '.join(f'`{each}`' for each in defaults)}."
+        *others, last = (f"`{each}`" for each in defaults)
+        options = f"{', '.join(others)} or {last}" if others else last
+        meaning += f" Applies only if `{section.choice.key}` is {options}."
         takers: dict[str, list[str]] = {}
         for option, value in defaults.items():
             if value is not None:

@@ -75,7 +75,7 @@ def test_by_default_a_task_reads_its_parent_and_every_task_has_a_bias_tower():
     [
         ({"experts": [{"features": ["prise"]}]}, {}, 'shared.0.features "prise" is not a feature. Did you mean "pri'),
         ({"experts": [{"features": ["slot"]}]}, {"slot": SLOT}, 'shared.0.features "slot" feeds only the bias tower'),
-        ({"experts": [{"features": ["user", "item"]}]}, {}, 'model.experts leave "price" unread'),
+        ({"experts": [{"features": ["user", "item"]}]}, {}, 'model.experts has no expert that reads "price"'),
         ({"experts": ["transformer"]}, {}, "model.experts.shared.0.features holds no sequence"),
         ({"experts": ["din"]}, {"seen": "sequence"}, "model.experts.shared.0.features holds no sequence with a `query"),
         ({"experts": ["lstm"]}, {}, "model.experts.0: must be mlp, cross, din, transformer or package.module:Class"),
