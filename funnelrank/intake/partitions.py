@@ -31,8 +31,8 @@ def missing_partitions(
             missing += [str(day) for day in missing_days(days, min(days), max(days)) if day not in held_out]
     if missing:
         message = (
-            f"{key} has no rows for {listing(missing)}. Write the missing partitions. If the gap is intended, list the "
-            "partitions that you want in the source's `where`."
+            f"{key} has no rows for {listing(missing)}. Write the missing partitions. If the gap is intended, name the "
+            "partitions that you want with `one_of` in the source's `where`."
         )
         yield Finding("warning", "partitions", message)
 
