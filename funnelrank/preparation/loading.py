@@ -5,17 +5,16 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from pyarrow import fs
 
 from funnelrank.errors import UserError, listing
 from funnelrank.parquet.files.listing import list_files
-from funnelrank.parquet.files.partitions import partition_of
-from funnelrank.parquet.files.text_files import find_header, kind_of, lines_of
+from funnelrank.parquet.files.text_files import find_header, kind_of
 from funnelrank.preparation import cells
-from funnelrank.preparation.database import BadFile, Column, Database, Table, folded
+from funnelrank.preparation.csv_files import load_csv
+from funnelrank.preparation.database import BadFile, Column, Database, Table
 from funnelrank.preparation.matching import condition
 from funnelrank.preparation.recipe import Files
 from funnelrank.preparation.times import Reading, as_time
@@ -30,11 +29,6 @@ _READERS = {
 }
 _JSON_AS_TOLD = "read_json($files, format = 'auto', hive_types_autocast = false, columns = $types)"
 _AS_TEXT = {"JSON": "{} ->> '$'", "UUID": "{}::VARCHAR", "HUGEINT": "{}::VARCHAR"}
-_CSV_FAULTS = {
-    r"Expected Number of Columns: (\d+) Found: (\d+)": "has {1} fields, and the header has {0}. Remove the line if it "
-    "is not data. Put a value that holds the separator in double quotes",
-    "unterminated quote": 'has a quote that is not closed. Inside quotes, write a " twice',
-}
 
 
 def list_table(files: Files, key: str) -> list[Location]:
@@ -54,7 +48,11 @@ def load(db: Database, files: Files, key: str, ids: Iterable[str], times: dict[s
     (kind,) = kinds
     logger.info("Reading %s.", origin)
     expected = [*ids, *times]
-    table = _load_csv(db, found, origin, expected) if kind == "CSV" else _load_typed(db, found, origin, kind)
+    table = (
+        load_csv(db, found, origin, expected, files.quotes, key)
+        if kind == "CSV"
+        else _load_typed(db, found, origin, kind)
+    )
     if not db.first(f"SELECT 1 FROM {table.sql}"):
         raise UserError(f"{origin}: has no rows. Check the export.")
     timed = {table.column(name, wanted_by) for name, wanted_by in times.items()}
@@ -101,54 +99,3 @@ def _on_disk(db: Database, file: Location) -> str:
     with file.reporting("be read"):
         fs.copy_files(file.path, str(copy), source_filesystem=file.filesystem)
     return str(copy)
-
-
-def _load_csv(db: Database, found: Sequence[Location], origin: str, expected: list[str]) -> Table:
-    """All as text. Each file has its own header, and so its own order of columns."""
-    table = Table(origin, db.store("SELECT NULL AS nothing LIMIT 0"), ())
-    for file in found:
-        header, body = find_header(file, expected), db.folder / "body.csv"
-        with body.open("w", encoding="utf-8") as copy:  # DuckDB's strict parser refuses mixed line ends, and blanks
-            copy.writelines("\n" if line.isspace() else line for line in lines_of(file, header.line))
-        fields = {f"f{at}": name for at, name in enumerate(header.names) if name}
-        texts = {
-            name: rf"nullif(nullif(nullif(nfc_normalize(trim({field})), ''), 'NULL'), '\N')"
-            for field, name in fields.items()
-        }
-        own = set(map(folded, texts))
-        partition = {name: each for name, each in partition_of(file.parent.path).items() if name not in own}
-        texts |= {name: f"$partition[{at}]" for at, name in enumerate(partition, 1)}
-        for name in texts:
-            if not table.find(name):
-                table = replace(table, columns=(*table.columns, Column(name, db.fresh("c"), "VARCHAR")))
-                db.rows(f"ALTER TABLE {table.sql} ADD COLUMN {table.columns[-1].sql} VARCHAR")
-        selected = ", ".join(f"{sql} AS {table.column(name, origin).sql}" for name, sql in texts.items())
-        filled = " OR ".join(f"trim({field}) <> ''" for field in fields)
-        is_header = " AND ".join(
-            f"trim({field}) IS NOT DISTINCT FROM $names[{at}]" for at, field in enumerate(fields, 1)
-        )
-        try:
-            db.rows(
-                f"INSERT INTO {table.sql} BY NAME SELECT {selected} FROM read_csv($body, auto_detect = false, "
-                "header = false, delim = $separator, quote = '\"', escape = '\"', new_line = '\\n', "
-                f"columns = $columns, hive_partitioning = false) WHERE ({filled}) AND NOT ({is_header})",
-                body=glob.escape(str(body)),
-                separator=header.separator,
-                columns={f"f{at}": "VARCHAR" for at in range(len(header.names))},
-                names=list(fields.values()),
-                partition=list(partition.values()),
-            )
-        except BadFile as error:
-            raise _csv_fault(file, header.line, str(error)) from error
-        body.unlink()
-    return table
-
-
-def _csv_fault(file: Location, lines_above: int, message: str) -> UserError:
-    line = re.search(r"CSV Error on Line: (\d+)", message)
-    where = f"{file}, line {lines_above + int(line[1])}" if line else str(file)
-    for pattern, fault in _CSV_FAULTS.items():
-        if found := re.search(pattern, message):
-            return UserError(f"{where}: {fault.format(*found.groups())}.")
-    cause = message.partition("\nPossible")[0].strip().splitlines()[-1].rstrip(".")
-    return UserError(f"{where}: cannot be read as CSV: {cause:.200}. Write the file again.")

@@ -83,6 +83,9 @@ class Files(Source):
     """Columns to read as text, even if they look like numbers."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark in a text file. Set it if an error says that the numbers are ambiguous. Default: detected."""
+    quotes: bool | None = None
+    """Whether a CSV file puts values in double quotes. With `false`, a `"` is an ordinary character, as in most raw TSV
+    files. Default: quotes are read, but it is an error if they join lines that look like separate rows."""
     time_format: Name | None = None
     """How the time columns that the recipe names are written: a [DuckDB
     format](https://duckdb.org/docs/stable/sql/functions/dateformat) such as `'%d/%m/%Y'`; `seconds`, `milliseconds`,

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from funnelrank import UserError
 from tests.preparation.recipes import CLICK, IMPRESSIONS, prepared, save
 
 TIMES = [datetime(2026, 5, 1, 10), datetime(2026, 5, 2, 11, 30), datetime(2026, 5, 13, 12, 0, 5)]
@@ -92,6 +93,27 @@ def test_an_option_settles_what_a_file_leaves_open():
     ]
     save(impressions=with_times(lambda time: round((time - datetime(1899, 12, 30)) / timedelta(days=1), 6)))
     assert prepared(events={"path": "impressions.csv", "time_format": "spreadsheet"}) == CLEAN
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("titles", [['"Heroes', "Low", 'Live 12"'], ["Low", '"', '"'], ['"Heroes" live', '7" single']])
+def test_stray_quotes_never_merge_rows(separator, place, titles):
+    rows = [["title", "n", "kind"], *([title, str(n), "record"] for n, title in enumerate(titles))]
+    save(impressions="".join(separator.join(row[-place:] + row[:-place]) + "\n" for row in rows))
+    with pytest.raises(UserError, match=r"impressions\.csv.* events: \{path: …, quotes: false\}"):
+        prepared(time=None)
+    assert [row["title"] for row in prepared(time=None, events={"path": "impressions.csv", "quotes": False})] == titles
+
+
+def test_a_quoted_value_may_have_several_lines():
+    save(impressions='n,review\n1,"Loud, fast\nand short"\n2,"Good\nYes, good"\n3,"A\n\nB"\n4,12" record\n')
+    reviews = ["Loud, fast\nand short", "Good\nYes, good", "A\n\nB", '12" record']
+    assert [row["review"] for row in prepared(time=None)] == reviews
+    save(impressions='n,review\n2,"Good\nYes, good"\n')  # alone, its lines could be two rows
+    assert [row["review"] for row in prepared(time=None, events={"path": "impressions.csv", "quotes": True})] == [
+        reviews[1]
+    ]
 
 
 def test_a_columns_type_comes_from_all_of_its_rows():
