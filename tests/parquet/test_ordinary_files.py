@@ -1,6 +1,7 @@
 """Files as other tools leave them."""
 
 import datetime as dt
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -143,6 +144,29 @@ def test_incomplete_data_is_refused_unless_gaps_are_allowed(days, files, where, 
     with pytest.raises(UserError, match=f"{named}.* allow_gaps: true"):
         read({"path": days, "where": where})
     assert read({"path": days, "where": where, "allow_gaps": True})[-1] == 4
+
+
+@pytest.mark.parametrize(
+    ("folder", "values", "where", "gone"),
+    [
+        ("dt=2026-05-0{}/hour={:02}", product((1, 2), (21, 22, 23)), {"hour": [21, 24]}, "dt=2026-05-02/hour=22"),
+        ("dt=2026-05-0{}/hour={}", product((1, 2), (3, 5)), {"hour": {"one_of": [3, 5]}}, "dt=2026-05-01/hour=5"),
+        ("month={}/day={}", [(4, 29), (4, 30), (5, 29), (5, 30), (5, 31)], {"day": [29, 31]}, "month=5/day=31"),
+        ("year={}/month=2/day={}", [(2027, 28), (2028, 28), (2028, 29)], {"day": [28, 31]}, "year=2028/month=2/day=29"),
+        ("month=2026-0{}/day={}", [(2, 28), (3, 28), (3, 29)], {"day": [28, 29]}, "month=2026-03/day=29"),
+        ("day={}", [(29,), (30,), (31,)], {"day": [29, 31]}, "day=30"),
+        ("year={}/month={}", product((2025, 2026), (1, 2)), {"month": [1, 2]}, "year=2026/month=1"),
+        ("shop={}/hour={}", [(1, 0), (1, 1), (2, 2)], {"hour": [0, 2]}, "hour=1"),  # a shop may have an idle hour
+        ("dt=2026050{}", [(123,), (200,), (201,)], {"dt": [2026050123, 2026050201]}, "dt=2026050200"),
+        ("month={}", [("2025-12",), ("2026-01",)], {"month": ["2025-12", "2026-01"]}, "month=2026-01"),
+    ],
+)
+def test_a_range_must_have_every_month_day_and_hour_of_the_calendar(tmp_path, folder, values, where, gone):
+    files = [write({"x": [1]}, tmp_path / folder.format(*each) / "a.parquet") for each in values]
+    assert len(read({"path": tmp_path, "where": where})) == len(files)
+    next(file for file in files if str(file.parent).endswith(gone)).unlink()
+    with pytest.raises(UserError, match=rf"no files: {gone}\."):
+        read({"path": tmp_path, "where": where})
 
 
 def test_a_day_that_is_being_written_does_not_keep_the_others_from_being_read(days):

@@ -11,7 +11,8 @@ from pyarrow import fs
 from funnelrank.errors import UserError, nearest
 from funnelrank.job.sources import Partitions, Source
 from funnelrank.parquet.files.gaps import SCRATCH, SUCCESS, refuse_gaps, require_success, unmarked
-from funnelrank.parquet.files.partitions import absent, is_kept, partition_of
+from funnelrank.parquet.files.partitions import is_kept, partition_of
+from funnelrank.parquet.files.ranges import absent
 from funnelrank.parquet.files.table_formats import refuse_part_of_table, refuse_table
 from funnelrank.storage import Location, locate
 
@@ -44,10 +45,10 @@ def list_files(sources: Sequence[Source], key: str, pool: Executor) -> list[List
             require_success(list(folders.values()), key, pool)
         if not source.allow_gaps:
             gaps = {
-                f"A {SCRATCH} folder shows that these are being written": writing.busy,
-                f"These lack the {SUCCESS} that other partitions have": list(unmarked(folders, writing.marks)),
-                "These hold no bytes": writing.empty,
-                "`where` names these, and there are no files": list(absent(where, list(map(partition_of, folders)))),
+                f"These folders have a {SCRATCH} folder, so they are still being written": writing.busy,
+                f"These partitions lack the {SUCCESS} that the others have": list(unmarked(folders, writing.marks)),
+                "These files have no bytes": writing.empty,
+                "`where` asks for partitions that have no files": list(absent(where, list(map(partition_of, folders)))),
             }
             refuse_gaps(key, gaps)
         for file in found:

@@ -3,7 +3,7 @@
 import datetime
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import unquote
 
@@ -12,7 +12,6 @@ from funnelrank.job.sources import Partitions
 Partition = dict[str, str | None]
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _YEAR_MONTH_DAY = ("year", "month", "day")
-_DAYS_IN_ANY_MONTH = 28
 
 
 def partition_of(folder: str) -> Partition:
@@ -31,16 +30,16 @@ def is_padded(integer: str) -> bool:
 
 def is_kept(folder: str, where: Mapping[str, Partitions]) -> bool:
     """Whether the filter lets in each partition along the path."""
-    return all(_matches(value, where[key]) for key, value in partition_of(folder).items() if key in where)
+    return all(matches(value, where[key]) for key, value in partition_of(folder).items() if key in where)
 
 
-def _matches(value: str | None, wanted: Partitions) -> bool:
+def matches(value: str | None, wanted: Partitions) -> bool:
     if value is None:
         return False
-    return _within(value, *wanted.between) if wanted.between else any(_is(value, one) for one in wanted.one_of or [])
+    return _within(value, *wanted.between) if wanted.between else any(equals(value, one) for one in wanted.one_of or [])
 
 
-def _is(value: str, wanted: str) -> bool:
+def equals(value: str, wanted: str) -> bool:
     """`month=05` is 5, but `shop=001` is not 01."""
     if all(is_integer(each) and is_padded(each) for each in (value, wanted)):
         return value == wanted
@@ -52,21 +51,6 @@ def _within(value: str, first: str, last: str) -> bool:
         return int(first) <= int(value) <= int(last)
     # pandas writes a day as "2026-05-07 00:00:00", which sorts after the day's own name.
     return first <= value and (value <= last or re.match(rf"{re.escape(last)}[ T]\d\d:", value) is not None)
-
-
-def absent(where: Mapping[str, Partitions], partitions: Sequence[Partition]) -> Iterator[str]:
-    """The values that the filter names, and the days within its ranges, that none of these partitions has."""
-    for key, wanted in where.items():
-        values = {value for each in partitions if (value := each.get(key)) is not None}
-        named = wanted.one_of or []
-        if wanted.between:
-            first, last = wanted.between
-            if key == "day" and is_integer(first) and is_integer(last) and int(first) <= _DAYS_IN_ANY_MONTH:
-                named = [str(day) for day in range(max(int(first), 1), min(int(last), _DAYS_IN_ANY_MONTH) + 1)]
-            elif (start := day_of(first)) and (end := day_of(last)):
-                days = {day for value in values if (day := day_of(re.split("[ T]", value)[0]))}
-                yield from (f"{key}={day}" for day in missing_days(days, start, end) if days)
-        yield from (f"{key}={one}" for one in named if not any(_is(value, one) for value in values))
 
 
 def day_of(text: str | None) -> datetime.date | None:
@@ -89,7 +73,7 @@ def days_of(partitions: Sequence[Partition]) -> dict[datetime.date, dict[str, st
 
 
 def missing_days(present: Collection[datetime.date], first: datetime.date, last: datetime.date) -> list[datetime.date]:
-    """The days from `first` to `last` that are not there. Weekly and monthly tables have their own pace."""
+    """The days from `first` to `last` that are not there. A weekly or monthly table is expected at that interval."""
     days = sorted(present)
     monthly = len(days) > 1 and all(day.day == 1 for day in days)
     weekly = len(days) > 1 and math.gcd(*((later - day).days for day, later in pairwise(days))) % 7 == 0
