@@ -112,7 +112,7 @@ def test_a_wild_input_is_scored_as_the_largest_that_training_saw(tmp_path):
         ({"column": "x", "equals": "paid"}, "binary", ["paid", None], "only the label 1 .* missing: 0"),
         ({"column": "x", "equals": "Paid"}, "binary", ["paid", "no"], 'only the label 0 .* Check column "x"'),
         ("x", "amount", [0.0, 0.0], "only the label 0"),
-        ("x", "rate", [np.nan, None], "no row that counts"),
+        ("x", "rate", [np.nan, None], "no labelled row"),
     ],
 )
 def test_a_label_with_one_class_is_refused(tmp_path, label, kind, column, message):

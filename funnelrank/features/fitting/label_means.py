@@ -24,10 +24,12 @@ def require_labels(job: Job, manifest: Manifest) -> None:
         require_columns(manifest, dict.fromkeys(label.columns, key), label.columns if label.optional else ())
 
 
-def label_statistics(job: Job, manifest: Manifest) -> tuple[dict[str, float], dict[str, float]]:
-    """`Encoding.label_means` and `Encoding.negative_shares`."""
+def label_statistics(
+    job: Job, manifest: Manifest, sample: Batch | None = None
+) -> tuple[dict[str, float], dict[str, float]]:
+    """`Encoding.label_means` and `Encoding.negative_shares`. Pass the labels' `sample` if it has already been read."""
     encoder = Encoder(NO_FEATURES, job.graph, job.data.weight)
-    rows = encoder.sample(manifest)
+    rows = encoder.sample(manifest) if sample is None else sample
     if len(rows) < manifest.rows and any(len(np.unique(_counted(job, name, rows)[0])) < 2 for name in job.tasks):
         rows = encoder.sample(manifest, scale=_LARGER_SAMPLE)  # the event may only be rare
     means, negatives = {}, {}
@@ -55,8 +57,8 @@ def _require_two_values(job: Job, name: str, values: np.ndarray, sampled: int, m
     ends = {end for file in manifest.files for end in file.extremes.get(label.column, ())}
     if len(values) and sampled < manifest.rows and label.is_plain and not (task.given or task.where) and len(ends) > 1:
         return  # the footers show another value, in rows that the sample missed
-    found = f"only the label {values[0]:g}" if len(values) else "no row that counts"
-    cure = f'Check column "{label.column}", and what tasks.{name} says of it.'
+    found = f"only the label {values[0]:g}" if len(values) else "no labelled row"
+    cure = f'Check column "{label.column}" and the settings under tasks.{name}.'
     if len(values) and values[0] and label.missing is None:
         cure += f" If null means that it did not happen, use label: {{column: {label.column}, missing: 0}}."
     rows = f"{sampled:,} {'sampled ' * (sampled < manifest.rows)}rows"
