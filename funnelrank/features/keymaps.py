@@ -54,6 +54,8 @@ class _KeyedTable(_Table):
 
 class Hashed(_KeyedTable):
     kind: Literal["hashed"] = "hashed"
+    sketch: str = Field(default="", repr=False)
+    """A sample of the ids that this run and the earlier ones met. See `fitting.id_sketch`."""
 
     def _find(self, keys: pa.Array) -> np.ndarray:
         return hash_to_rows(keys, self.name, self.rows)

@@ -8,9 +8,13 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.fitting.fit import fit_features
+from funnelrank.features.fitting.growth import Earlier
+from funnelrank.job.load import load_job
 from funnelrank.runs.folder import RunFolder
 from funnelrank.storage import locate
+from funnelrank.workflows.held_out import scan_data
 from tests.logs import columns, funnel, small_job, write
 from tests.teams import largest_difference, on_workers, stored_tensors
 
@@ -214,6 +218,26 @@ def test_a_hashed_table_grows_by_a_whole_factor_with_its_sums(days, tmp_path, bu
     np.testing.assert_array_equal(new["table/user"], old["table/user"][np.arange(rows) % 1000])
     assert (new["table_optimizer/user"] >= old["table_optimizer/user"][np.arange(rows) % 1000]).all()
     assert_same_predictions(predictions(days / "run", days), predictions(tmp_path / "today", days))
+
+
+def tables_of_a_chain(folder, days):
+    """The size of the users' table after each day."""
+    job, earlier = load_job(small_job(folder, features={"user": "id"})), None
+    for users in days:
+        earlier = Earlier(job, fit_features(job, scan_data(write({"user": users}, folder / "day.parquet")), earlier))
+        earlier = Earlier(job, Encoding.model_validate_json(earlier.encoding.model_dump_json()))
+        yield earlier.encoding.tables["user"].rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "ids", "most"), [(10_000, 10_000, 30), pytest.param(800_000, 400_000, 8, marks=pytest.mark.slow)]
+)
+def test_a_hashed_table_grows_with_the_ids_of_the_whole_chain_and_not_with_returning_ones(tmp_path, rows, ids, most):
+    random = np.random.default_rng(0)
+    steady = list(tables_of_a_chain(tmp_path, (random.integers(0, ids, rows) for _ in range(10))))
+    assert set(steady) == {steady[0]}
+    days = [random.integers(0, ids, rows) + day * ids for day in range(12)]
+    assert 2.7 < list(tables_of_a_chain(tmp_path, days))[-1] / len(np.unique(days)) < most
 
 
 def test_two_workers_start_as_one_does_and_resuming_needs_no_earlier_run(days, tmp_path):

@@ -7,13 +7,17 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.fitting.key_counts import MOST_ROWS, KeyCounts
+from funnelrank.features.fitting.id_sketch import distinct_ids, with_ids
+from funnelrank.features.fitting.key_counts import MOST_ROWS, KeyCounts, buckets_for
 from funnelrank.features.fitting.keyed_tables import MOST_UNKNOWN, KeyedTable, rows_with_room
 from funnelrank.features.keymaps import UNKNOWN, Direct, Hashed, Table, Vocabulary
 from funnelrank.features.types.base import FeatureColumn, FeatureType, require_same
 from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import KeyKind
 from funnelrank.parquet.manifest import Manifest
+
+# A new table has four or more. The margin keeps the noise in an estimate from doubling a table.
+_FEWEST_ROWS_FOR_AN_ID = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Earlier:
         """The earlier table, grown to hold what `fitted` does."""
         old = self.encoding.tables.get(fitted.name)
         if isinstance(old, Hashed) and isinstance(fitted, Hashed):
-            return _grown_hashed(asked, old, fitted)
+            return _grown_hashed(asked, old, fitted, counts)
         if isinstance(old, Vocabulary) and isinstance(fitted, Vocabulary) and old.keys == fitted.keys:
             assert counts
             return _grown_vocabulary(asked, old, fitted, counts)
@@ -80,9 +84,15 @@ class Earlier:
         return fitted | {name: self.encoding.label_means[name] for name in kept}
 
 
-def _grown_hashed(asked: KeyedTable, old: Hashed, new: Hashed) -> Hashed:
-    """By a whole factor, so that an id whose row is now r had the row r modulo the old size."""
-    rows = old.rows * min(-(-new.rows // old.rows), MOST_ROWS // old.rows)
+def _grown_hashed(asked: KeyedTable, old: Hashed, new: Hashed, counts: KeyCounts | None) -> Hashed:
+    """The table grows by a whole factor, so that an id whose row is now r had the row r modulo the old size."""
+    new = new.model_copy(update={"sketch": old.sketch})
+    needed = new.rows
+    if counts:
+        ids = distinct_ids(new := with_ids(new, counts), counts.sample.share)
+        if old.rows < _FEWEST_ROWS_FOR_AN_ID * ids:
+            needed = max(needed, buckets_for(ids))
+    rows = old.rows * min(-(-needed // old.rows), MOST_ROWS // old.rows)
     if asked.setting("buckets") not in (None, rows):
         raise UserError(
             f'run.warm_start: table "{old.name}" had {old.rows:,} rows, and now has {new.rows:,}. It keeps what it has '

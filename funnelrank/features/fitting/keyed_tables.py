@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
+from funnelrank.features.fitting.id_sketch import with_ids
 from funnelrank.features.fitting.key_counts import KeyCounts, buckets_for, count_keys
 from funnelrank.features.fitting.survey import sample_of
 from funnelrank.features.keymaps import Hashed, Table, Vocabulary, plain_keys
@@ -40,15 +41,17 @@ class KeyedTable:
         return table_setting(self.job.features, first.feature.table or first.source, key)
 
     def fit(self, sample: Sample, groups: list[pa.Table]) -> tuple[Table, KeyCounts | None]:
-        """The table, with the counts of a vocabulary's keys. `groups` are the sample's."""
+        """The table, and the counts of its keys unless the job sets `buckets`. `groups` are the sampled row groups."""
         named: dict[str, Any] = {
             "name": self.name,
             "keys": self.keys,
             "dim": self.setting("dim") or self.job.model.embedding_dim,
         }
         if all(column.feature.type != "category" for column in self.columns):
-            rows = self.setting("buckets") or max(buckets_for(self._count(sample, groups).distinct), _FEWEST_BUCKETS)
-            return Hashed(**named, rows=rows), None
+            if buckets := self.setting("buckets"):
+                return Hashed(**named, rows=buckets), None
+            counts = self._count(sample, groups)
+            return with_ids(Hashed(**named, rows=max(buckets_for(counts.distinct), _FEWEST_BUCKETS)), counts), counts
         counts, stated, first = self._count(sample, groups), self.setting("max_size"), self.columns[0]
         if counts.unseen_share > _MOST_UNSEEN:
             counts = self._count_again(sample.reader.manifest)
