@@ -1,8 +1,8 @@
 """A share of a dataset's rows, held out for validation.
 
-The rows are numbered through all the files. The held-out ones lie in short runs, one in each equal stretch of the data.
-So they come from all parts of it, few requests are cut in two, and validation decodes only some row groups of a large
-log. The runs depend on the number of rows and the share alone.
+The rows are numbered through all the files. The held-out rows lie in short runs, one in each equal stretch of the data.
+So they come from all parts of the data, few requests are cut in two, and validation decodes only some row groups of a
+large log. The runs depend only on the number of rows, the share and the files that are excluded.
 """
 
 from dataclasses import dataclass
@@ -22,19 +22,19 @@ class Side:
     total: int
     share: float
     is_held_out: bool
+    excluded: tuple[tuple[int, int], ...] = ()
+    """The first row and the number of rows of each file from which nothing may be held out."""
 
     @cached_property
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each of this side's runs starts; and the side's rows before each run, and after the last."""
-        held = max(int(self.total * self.share), 1)
-        most = _MOST_RUNS_IN_A_LARGE_LOG if self.total > _LARGE_LOG else _MOST_RUNS
-        runs = min(max(held // _ROWS_IN_A_RUN, _FEWEST_RUNS), most, held)
-        edges = np.arange(runs + 1) * self.total // runs
-        lengths = np.diff(np.arange(runs + 1) * held // runs)
-        # At one place in every stretch, the runs would meet the same part of each equal file.
-        places = np.arange(1, runs + 1) ** 2 * (5**0.5 - 1) / 2 % 1
-        starts = edges[:-1] + (places * (np.diff(edges) - lengths + 1)).astype(np.int64)
-        stops = starts + lengths
+        firsts, sizes = np.array(self.excluded, np.int64).reshape(-1, 2).T
+        skipped = np.append(0, np.cumsum(sizes))
+        # The runs are chosen as if the excluded files were absent. Then they are cut where those lie, and moved past.
+        cuts = firsts - skipped[:-1]
+        ends = np.concatenate([*_held_out_runs(self.total - int(skipped[-1]), self.share), cuts, cuts])
+        ends = np.sort(ends).reshape(-1, 2).T
+        starts, stops = ends + skipped[np.searchsorted(cuts, ends[0], "right")]
         if not self.is_held_out:
             starts, stops = np.append(0, stops), np.append(starts, self.total)
         return starts, np.append(0, np.cumsum(stops - starts))
@@ -50,3 +50,16 @@ class Side:
         starts, before = self._runs
         run = np.searchsorted(before, place, "right") - 1
         return int(starts[run] + place - before[run])
+
+
+def _held_out_runs(total: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run starts, and where it stops."""
+    held = max(int(total * share), 1)
+    most = _MOST_RUNS_IN_A_LARGE_LOG if total > _LARGE_LOG else _MOST_RUNS
+    runs = min(max(held // _ROWS_IN_A_RUN, _FEWEST_RUNS), most, held)
+    edges = np.arange(runs + 1) * total // runs
+    lengths = np.diff(np.arange(runs + 1) * held // runs)
+    # A run's place varies from stretch to stretch. Otherwise all runs would meet the same part of equal files.
+    places = np.arange(1, runs + 1) ** 2 * (5**0.5 - 1) / 2 % 1
+    starts = edges[:-1] + (places * (np.diff(edges) - lengths + 1)).astype(np.int64)
+    return starts, starts + lengths

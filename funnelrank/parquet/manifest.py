@@ -78,9 +78,28 @@ class Manifest:
         sizes = np.diff(self.side.count_before(edges) if self.side else edges).tolist()
         return [Piece(at, group, 0, rows) for (at, group), rows in zip(groups, sizes, strict=True) if rows]
 
-    def split(self, share: float) -> tuple["Manifest", "Manifest"]:
-        """The rows to train on, and a share that is held out."""
-        return replace(self, side=Side(self.rows, share, False)), replace(self, side=Side(self.rows, share, True))
+    @property
+    def fingerprints(self) -> list[str]:
+        return [file.fingerprint for file in self.files]
+
+    def files_among(self, fingerprints: Iterable[str]) -> list[File]:
+        """The files that have one of these fingerprints, and have rows. A copy of a file has the same fingerprint."""
+        known = set(fingerprints)
+        return [file for file in self.files if sum(file.groups) and file.fingerprint in known]
+
+    def split(self, share: float, excluded: Iterable[str] = ()) -> tuple["Manifest", "Manifest"]:
+        """The rows to train on, and a held-out share of the files whose fingerprints are not `excluded`."""
+        unusable, spans = set(excluded), zip(self._file_origins, self.files, strict=False)
+        skipped = tuple((origin, sum(file.groups)) for origin, file in spans if file.fingerprint in unusable)
+        side = Side(self.rows, share, False, skipped)
+        return replace(self, side=side), replace(self, side=replace(side, is_held_out=True))
+
+    @property
+    def excluded(self) -> list[str]:
+        """The fingerprints of the files that `split` held nothing out of."""
+        skipped = set(self.side.excluded if self.side else ())
+        spans = zip(self._file_origins, self.files, strict=False)
+        return [file.fingerprint for origin, file in spans if (origin, sum(file.groups)) in skipped]
 
     def as_stored(self, piece: Piece) -> Piece:
         """The rows of the row group that the piece lies within."""
@@ -172,11 +191,10 @@ class Manifest:
         return list(dict.fromkeys(each.spelling(leaf) for each in self.catalogues.values() for leaf in each.leaves))
 
     def files_also_in(self, other: "Manifest") -> list[File]:
-        """By content, so that a copy of a file, or another path to it, counts too."""
+        """The files whose rows both manifests hold. The two sides of a split share no rows."""
         if self.side and other.side == replace(self.side, is_held_out=not self.side.is_held_out):
             return []
-        theirs = {file.fingerprint for file in other.files}
-        return [file for file in self.files if sum(file.groups) and file.fingerprint in theirs]
+        return self.files_among(other.fingerprints)
 
     def describe(self) -> list[dict[str, Any]]:
         """The manifest as it is stored with a run."""
@@ -222,13 +240,15 @@ def scan(sources: Sequence[Source], key: str, *, allow_empty: bool = False, watc
     return manifest
 
 
-def scan_valid(data: Data, train: Manifest, watch: Collection[str] = ()) -> tuple[Manifest, Manifest | None]:
+def scan_valid(
+    data: Data, train: Manifest, watch: Collection[str] = (), excluded: Iterable[str] = ()
+) -> tuple[Manifest, Manifest | None]:
     """The rows to train on, which are `train` less any share that is held out, and the rows to validate on."""
     if not isinstance(data.valid, float):
         return train, scan(data.valid, "data.valid", watch=watch) if data.valid else None
     if train.rows < 2:
-        raise UserError("data.valid: data.train has one row, so none can be held out. Remove it.")
-    return train.split(data.valid)
+        raise UserError("data.valid: data.train has one row, so none can be held out. Remove data.valid.")
+    return train.split(data.valid, excluded)
 
 
 def _schema(file: File, stored: pa.Schema, blank: list[str], types: dict[str, pa.DataType]) -> pa.Schema:

@@ -11,7 +11,7 @@ from funnelrank.features.encoding import Encoder, Encoding
 from funnelrank.job import syntax
 from funnelrank.job.load import checked, parse_job
 from funnelrank.job.schema import Job
-from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.runs.checkpoints import Checkpoints, Saved
 from funnelrank.runs.differences import data_differences, job_differences
 from funnelrank.runs.documents import Damaged, Format
@@ -111,6 +111,27 @@ class RunFolder:
         """The files of `train` or of `valid`, as `Manifest.describe` gave them."""
         return list(self._manifest()[side])
 
+    def fingerprints(self) -> list[str]:
+        """The fingerprints of the training files, in the run's order."""
+        return [file["fingerprint"] for file in self.files("train")]
+
+    def trained_before(self) -> list[str]:
+        """The fingerprints of the files that gave no held-out rows, because an earlier run had trained on them."""
+        return list(self._manifest().get("trained_before", []))
+
+    def validation_rows(self) -> Manifest | None:
+        """Lists the run's `data.valid` again. For a share, these are exactly the rows that the run held out."""
+        data = self.job().data
+        if not isinstance(data.valid, float):
+            return scan(data.valid, "data.valid") if data.valid else None
+        train = scan(data.train, "data.train")
+        if train.fingerprints != self.fingerprints():
+            raise UserError(
+                f"{self.root}: data.train has changed, so the held-out rows cannot be found. Pass DATA that the run "
+                "did not train on."
+            )
+        return train.split(data.valid, self.trained_before())[1]
+
     def has_checkpoint(self) -> bool:
         return (self.root / _MANIFEST).is_file() and self.checkpoints.latest() is not None
 
@@ -137,6 +158,7 @@ class RunFolder:
             "order": setup.order.model_dump(),
             "train": setup.train.describe(),
             "valid": setup.valid.describe() if setup.valid else [],
+            "trained_before": setup.train.excluded,
         }
         MANIFEST.write(self.root / _MANIFEST, manifest, indent=None)  # first, since it marks the folder as a run
         ENCODING.write(self.root / "encoding.json", setup.encoding.model_dump(), indent=None)

@@ -71,8 +71,7 @@ def read_lineage(run: RunFolder) -> Lineage:
     """Where none was recorded, the run's manifest still has its own files."""
     if (file := _file(run)).is_file():
         return checked(TypeAdapter(Lineage), _FORMAT.read(file), str(file))
-    files = run.files("train")
-    return Lineage(rows=sum(sum(each["groups"]) for each in files), files=[each["fingerprint"] for each in files])
+    return Lineage(rows=sum(sum(each["groups"]) for each in run.files("train")), files=run.fingerprints())
 
 
 def write_lineage(run: RunFolder, lineage: Lineage) -> None:

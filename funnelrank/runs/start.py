@@ -27,12 +27,12 @@ def plan_start(job: Job, data: Manifest, valid: Manifest | None) -> tuple[Encodi
         earlier, checkpoint = Earlier(source.job(), source.encoding()), source.checkpoints.best()
     except UserError as error:
         raise UserError(f"run.warm_start: {error}") from error
-    learnt_from = set(read_lineage(source).files)
-    held_out = valid.files if valid and not valid.side else ()
-    if shared := [str(file.location) for file in held_out if sum(file.groups) and file.fingerprint in learnt_from]:
+    learnt_from = read_lineage(source).files
+    if valid and not valid.side and (shared := [str(file.location) for file in valid.files_among(learnt_from)]):
         raise UserError(
             f"data.valid: the model of run.warm_start was trained on {listing(shared, 2)}, or on a copy, so the "
-            "metrics would flatter the new one. Give other files, or hold out a share of the rows: data.valid: 0.1."
+            "validation metrics would be too good. Give other files, or hold out a share of the new rows with "
+            "data.valid: 0.1."
         )
     encoding, sample = fit_with_sample(job, data, earlier)
     before, after = _plugin_inputs(earlier.job, earlier.encoding), _plugin_inputs(job, encoding)
@@ -49,9 +49,8 @@ def plan_start(job: Job, data: Manifest, valid: Manifest | None) -> tuple[Encodi
         for change, names in {"added": new - old, "removed": old - new}.items():
             if names:
                 log.info("Warm start: %s %s: %s.", kind, change, ", ".join(sorted(names)))
-    trained_on = [file.fingerprint for file in data.files if sum(file.groups)]
     kept = 0.5 ** (1 / job.run.counts_half_life)
-    if earlier.encoding.counts.features and not learnt_from.isdisjoint(trained_on):
+    if earlier.encoding.counts.features and data.files_among(learnt_from):
         log.info("Warm start: the counts restart from zero, because they already include labels from data.train.")
         kept = 0.0
     return encoding, sample, WarmStart(checkpoint, earlier.encoding, kept)

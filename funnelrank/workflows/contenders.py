@@ -70,7 +70,7 @@ def _contender(where: PathLike, key: str) -> Contender:
     elif place.is_file() and place.name.lower().endswith((".yaml", ".yml", ".json")):
         job = load_job(where)
         train, valid = scan_valid(job.data, scan(job.data.train, "data.train"))
-        lineage, fusion = Lineage(rows=train.rows, files=[each.fingerprint for each in train.files]), None
+        lineage, fusion = Lineage(rows=train.rows, files=train.fingerprints), None
         write = partial(_predict_baseline, job, train, valid)
     else:
         raise UserError(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from funnelrank.errors import UserError, nearest
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
-from funnelrank.parquet.manifest import Manifest, scan, scan_valid
+from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import require_room
 from funnelrank.serving.export.request import Export
@@ -52,7 +52,7 @@ def export(
         fusion, encoding = read_fusion(folder, folder.checkpoints.best()), folder.encoding()
         measured_on = None
         if data is not None or tables != "float32":
-            key, manifest = _jobs_data(job) if data is None else ("--data", scan_data(data))
+            key, manifest = _jobs_data(folder, job) if data is None else ("--data", scan_data(data))
             measured_on = checked_encoder(job, encoding, manifest, key, serving=True), manifest
         if not find_spec("onnx"):
             raise UserError("export needs ONNX. Install it: pip install onnx")
@@ -61,13 +61,10 @@ def export(
     return launch(job.launch, prepare)
 
 
-def _jobs_data(job: Job) -> tuple[str, Manifest]:
-    key = "data.valid" if job.data.valid else "data.train"
+def _jobs_data(run: RunFolder, job: Job) -> tuple[str, Manifest]:
     try:
-        if isinstance(job.data.valid, list):
-            return key, scan(job.data.valid, key)
-        train, valid = scan_valid(job.data, scan(job.data.train, "data.train"))
-        return key, valid or train
+        valid = run.validation_rows()
+        return ("data.valid", valid) if valid else ("data.train", scan(job.data.train, "data.train"))
     except UserError as error:
         raise UserError(
             f"{error}\nexport reads these rows to measure the cost of smaller tables. To use others, pass --data DATA."

@@ -12,7 +12,6 @@ from funnelrank.job.schema import Job
 from funnelrank.job.score import Score
 from funnelrank.job.section import Mistake
 from funnelrank.launch import Work, launch
-from funnelrank.parquet.manifest import Manifest, scan
 from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.runs.lineage import read_lineage
 from funnelrank.serving.fitting import fit_fusion
@@ -53,7 +52,10 @@ def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] =
 
     def prepare() -> Work[dict[str, Any]]:
         folder.checkpoints.best()  # rejects a run with no checkpoint before any worker starts
-        manifest = _validation_rows(folder, job) if data is None else scan_data(data)
+        if not (manifest := folder.validation_rows() if data is None else scan_data(data)):
+            raise UserError(
+                f"{folder.root}: has no data.valid to fit the score to. Pass DATA that the run did not train on."
+            )
         if score.kind == "model":
             import_xgboost("score.kind: model")
         if not manifest.side:
@@ -63,20 +65,6 @@ def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] =
         return partial(_work, Scoring(job, folder, encoder, manifest), score)
 
     return launch(job.launch, prepare)
-
-
-def _validation_rows(run: RunFolder, job: Job) -> Manifest:
-    if not job.data.valid:
-        raise UserError(f"{run.root}: has no data.valid to fit the score to. Pass DATA that the run did not train on.")
-    if not isinstance(job.data.valid, float):
-        return scan(job.data.valid, "data.valid")
-    train = scan(job.data.train, "data.train")
-    if [each.fingerprint for each in train.files] != [each["fingerprint"] for each in run.files("train")]:
-        raise UserError(
-            f"{run.root}: data.train has changed, so the held-out rows cannot be found. Pass DATA that the run did "
-            "not train on."
-        )
-    return train.split(job.data.valid)[1]
 
 
 def _job_and_score(run: RunFolder, overrides: list[str]) -> tuple[Job, Score]:
@@ -95,7 +83,7 @@ def _work(scoring: Scoring, score: Score, team: "Team") -> dict[str, Any]:
     rows, checkpoint = measuring.predicted_rows(scoring, _MOST_ROWS, team)
 
     def fit() -> dict[str, Any]:
-        files = [each.fingerprint for each in scoring.data.files]
+        files = scoring.data.fingerprints
         fusion, result = fit_fusion(score, scoring.job.graph, rows, scoring.job.run.seed, files)
         write_fusion(scoring.run, checkpoint, fusion, result)
         return result

@@ -58,8 +58,7 @@ def scan_data(data: DataLike, *, allow_empty: bool = False) -> Manifest:
 
 def require_unseen(data: Manifest, fingerprints: Iterable[str], use: str) -> None:
     """Compares by content, so a copy of a file counts too. `use` is a phrase such as "RUN was trained on"."""
-    used = set(fingerprints)
-    if shared := [str(each.location) for each in data.files if sum(each.groups) and each.fingerprint in used]:
+    if shared := [str(each.location) for each in data.files_among(fingerprints)]:
         raise UserError(
             f"DATA: {use} {listing(shared, most=2)}, or on a copy, so the results would be too optimistic. Use other "
             "rows, such as a later day's."

@@ -56,7 +56,7 @@ def importance(model: PathLike, data: DataLike, overrides: Iterable[str] = ()) -
     def prepare() -> Work[dict[str, Any]]:
         run.checkpoints.best()  # rejects a run with no checkpoint before any worker starts
         manifest = scan_data(data)
-        if set(read_lineage(run).files) & {each.fingerprint for each in manifest.files}:
+        if manifest.files_among(read_lineage(run).files):
             log.warning("DATA shares files with data.train, so memorised features look too important. Use other rows.")
         encoder = checked_encoder(job, run.encoding(), manifest, "DATA", serving=True)
         return partial(_of_run, Scoring(job, run, encoder, manifest))

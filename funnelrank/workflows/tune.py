@@ -94,6 +94,6 @@ def _plain(values: Any) -> Any:
 
 def _identity(job: Job) -> dict[str, Any]:
     _, *manifests = scan_job(job)
-    rows = str([sorted(file.fingerprint for file in each.files) for each in manifests if each])
+    rows = str([sorted(each.fingerprints) for each in manifests if each])
     sections = job.model_dump(mode="json", exclude_none=True, exclude=_NOT_AFFECTING_SCORES)
     return {**sections, "the data's files": xxhash.xxh3_64_hexdigest(rows.encode())}

@@ -1,4 +1,5 @@
 import logging
+import shutil
 from functools import partial
 
 import numpy as np
@@ -8,8 +9,12 @@ from hypothesis import strategies as st
 
 import funnelrank
 from funnelrank import UserError
+from funnelrank.intake.footers import scan_job
+from funnelrank.job.load import load_job
 from funnelrank.parquet.manifest import cut
 from funnelrank.parquet.reader import Reader
+from funnelrank.runs.folder import RunFolder
+from funnelrank.storage import locate
 from funnelrank.workflows.held_out import scan_data
 from tests.logs import funnel, journal, small_job, write
 from tests.teams import largest_difference, on_workers, stored_tensors
@@ -36,6 +41,20 @@ def test_each_row_is_on_one_side_however_the_files_are_cut(tmp_path_factory, siz
     assert (train.rows, valid.rows) == (len(rows_of(train)), max(int(len(rows) * share), 1))
     assert rows_of(valid) == rows_of(scan_data(write({"row": rows}, folder / "whole.parquet")).split(share)[1])
     assert rows_of(train, start, start + 50) == rows_of(train)[start : start + 50]
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 400), st.booleans()), max_size=5), st.integers(0, 5), st.floats(0.001, 0.5))
+def test_excluded_files_give_no_held_out_rows(tmp_path_factory, files, place, share):
+    files.insert(place, (300, False))
+    folder, rows = tmp_path_factory.mktemp("log"), np.arange(sum(size for size, _ in files))
+    for at, part in enumerate(np.split(rows, np.cumsum([size for size, _ in files])[:-1])):
+        write({"row": part}, folder / "parts" / f"{at}.parquet", row_group_size=70)
+    whole = scan_data(folder / "parts")
+    train, valid = whole.split(share, [each for each, (_, old) in zip(whole.fingerprints, files, strict=True) if old])
+    new = rows[np.repeat([not old for _, old in files], [size for size, _ in files])]
+    assert sorted(rows_of(train) + rows_of(valid)) == rows.tolist()
+    assert rows_of(valid) == rows_of(scan_data(write({"row": new}, folder / "new.parquet")).split(share)[1])
 
 
 @pytest.mark.parametrize("files", [1, 8, 64])
@@ -83,6 +102,30 @@ def test_a_job_that_states_its_epochs_trains_on_every_row_and_goes_on_doing_so(j
     assert funnelrank.train(job, ["train.epochs=1"])["rows"] == 2000
     assert funnelrank.train(job)["rows"] == 2000
     assert funnelrank.train(job, ["train.epochs=2"])["rows"] == 4000
+
+
+@pytest.mark.parametrize(("keys", "share"), [([], 0.05), (["data.valid=0.1"], 0.1)])
+def test_a_warm_start_validates_only_on_rows_that_no_earlier_run_trained_on(job, tmp_path, keys, share):
+    funnelrank.train(job, ["train.epochs=1"])
+    new = funnel(1000, 1).to_pydict() | {"row": 2000 + np.arange(1000)}
+    write(new, tmp_path / "train" / "b.parquet")
+    keys = [*keys, f"run.dir={tmp_path / 'next'}", f"run.warm_start={tmp_path / 'run'}"]
+    held = rows_of(scan_job(load_job(job, keys))[2])
+    assert len(held) == 1000 * share and min(held) >= 2000
+    funnelrank.train(job, [*keys, f"data.valid={share}", "train.epochs=1"])
+    shutil.rmtree(tmp_path / "run")
+    resumed = rows_of(scan_job(load_job(job, keys))[2])
+    again = [f"run.dir={tmp_path / 'again'}", f"run.warm_start={tmp_path / 'next'}"]
+    assert held == resumed == rows_of(scan_job(load_job(job, again))[2])
+    assert held == rows_of(RunFolder(locate(tmp_path / "next")).validation_rows())
+
+
+def test_a_warm_start_with_no_new_rows_has_nothing_to_validate_on(job, tmp_path):
+    funnelrank.train(job, ["train.epochs=1"])
+    keys = [f"run.dir={tmp_path / 'next'}", f"run.warm_start={tmp_path / 'run'}"]
+    with pytest.raises(UserError, match=r"data\.valid: .* was trained on every file of data\.train"):
+        funnelrank.train(job, [*keys, "data.valid=0.1"])
+    assert funnelrank.train(job, keys)["rows"] == 2000 and not validated(tmp_path / "next")
 
 
 @pytest.mark.parametrize("valid", ["train", "copy.parquet"])
