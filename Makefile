@@ -1,5 +1,6 @@
+# After changing PYTHON or STACK, remove .venv.
 PYTHON ?= python3
-# cuda where a GPU answers, and cpu elsewhere. After changing it, remove .venv.
+# cuda where a GPU answers, and cpu elsewhere.
 STACK ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 LOCK := locks/$(STACK).txt
@@ -48,38 +49,31 @@ docs: $(VENV)
 
 install: $(VENV)
 
-# torch brings what its own build needs. The rest comes with --no-deps, or torchrec would pull in FBGEMM's CUDA build.
-$(VENV): $(LOCK) pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint $(LOCK) torch
+$(BIN)/pip:
+	@scripts/create-venv $(PYTHON)
+
+# PyPI's torch is a CUDA build, and brings NVIDIA's libraries, which only the CUDA lock pins. A CPU build brings none.
+# The rest comes with --no-deps, or torchrec would pull in FBGEMM's CUDA build.
+$(VENV): $(LOCK) pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint locks/cuda.txt torch
 	$(BIN)/pip install --quiet --no-deps --requirement $(LOCK)
 	@# In the default mode, a Python started beside the clone would import the clone's folder as an empty package.
 	$(BIN)/pip install --quiet --no-deps --config-settings editable_mode=compat --editable .
 	touch $@
 
-# The servers that the tests run against, as PROGRAM:PACKAGE. One that is on PATH will do.
-TOOLS := weed:seaweedfs prometheus:prometheus etcd:etcd kube-apiserver:kubernetes-server kubectl:kubernetes-client \
-	kustomize:kustomize
+# The servers and other programs that the tests run.
 tools:
-	@missing=$$(for tool in $(TOOLS); do \
-	  test -x .tools/bin/$${tool%:*} || command -v $${tool%:*} >/dev/null || printf '%s ' $${tool#*:}; done); \
-	test -z "$$missing" || { \
-	  command -v micromamba >/dev/null || { \
-	    echo "The tests need $$missing(conda-forge's names). Put them on PATH, or install micromamba and run 'make tools'." >&2; exit 1; }; \
-	  micromamba $$(test -d .tools/conda-meta && echo install || echo create) --yes --quiet --prefix $(CURDIR)/.tools \
-	    --override-channels --channel conda-forge $$missing; }
-	@# conda-forge has no hey, and its Prometheus comes without promtool. Debian's are unpacked, since installing Prometheus would start a server.
-	@for tool in promtool:prometheus hey:hey; do program=$${tool%:*} package=$${tool#*:}; \
-	  test -x .tools/bin/$$program || command -v $$program >/dev/null || ( \
-	    mkdir -p .tools/bin .tools/debian && cd .tools/debian && apt-get download -qq $$package && \
-	    dpkg-deb --extract $${package}_*.deb . && cp usr/bin/$$program ../bin/ ) || { \
-	    echo "The tests need $$program, from Debian's $$package. Put it on PATH, or run 'apt-get update' and 'make tools'." >&2; exit 1; }; done
+	@scripts/fetch-tools
 
 # Needs uv. The CPU lock leaves out what only torch's CUDA build needs.
-COMPILE := uv pip compile pyproject.toml --quiet --no-header --no-annotate --python-version 3.11 \
-	--python-platform x86_64-manylinux_2_28 \
+# The pins are chosen for the oldest supported Python. The loop checks that each has a wheel for the newer ones too.
+COMPILE := uv pip compile pyproject.toml --quiet --no-header --no-annotate \
+	--python-platform x86_64-manylinux_2_28 --only-binary :all: \
 	--extra prepare --extra ray --extra serve --extra tensorboard --extra tune --extra xgboost --extra dev
 locks:
-	$(COMPILE) --extra cuda --output-file locks/cuda.txt
-	{ $(COMPILE) --extra cpu --constraint locks/cuda.txt | grep -Ev '^(nvidia-|cuda-|triton=)'; \
+	$(COMPILE) --python-version 3.11 --extra cuda --output-file locks/cuda.txt
+	{ $(COMPILE) --python-version 3.11 --extra cpu --constraint locks/cuda.txt | grep -Ev '^(nvidia-|cuda-|triton=)'; \
 	  grep '^torchrec=' locks/cuda.txt; } | LC_ALL=C sort > locks/cpu.txt
+	for version in 3.12 3.13 3.14; do \
+	  $(COMPILE) --python-version $$version --extra cuda --constraint locks/cuda.txt | diff locks/cuda.txt - && \
+	  $(COMPILE) --python-version $$version --extra cpu --constraint locks/cpu.txt >/dev/null || exit; done

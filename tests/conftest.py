@@ -4,11 +4,13 @@ import os
 # metadata address is asked, no name is looked up, and Gloo stays on loopback.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
 
+import sysconfig
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.servers.processes import tool
 from tests.servers.s3 import seaweedfs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,6 +38,14 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the real datasets are not in ../shared/data; examples/ says where each comes from")
     return folder
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """What torch needs to compile a step on a CPU."""
+    tool("g++")
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        pytest.skip("Python's headers are not installed. Run: sudo apt-get install python3-dev")
 
 
 @pytest.fixture(scope="session")

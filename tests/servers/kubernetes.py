@@ -43,7 +43,8 @@ def api_server(folder: Path) -> Iterator[Kubernetes]:
     client, peer = (f"http://{LOOPBACK}:{each}" for each in etcd_ports)
     server, token = Kubernetes(folder, port), secrets.token_hex(16)
     (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
-    subprocess.run(["openssl", "genrsa", "-out", folder / "accounts.key", "2048"], check=True, capture_output=True)
+    generate_key = [tool("openssl"), "genrsa", "-out", folder / "accounts.key", "2048"]
+    subprocess.run(generate_key, check=True, capture_output=True)
     address = {"server": f"https://{LOOPBACK}:{port}", "certificate-authority": str(server.certificate)}
     config = {
         "clusters": [{"name": "test", "cluster": address}],

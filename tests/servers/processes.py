@@ -11,13 +11,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 LOOPBACK = "127.0.0.1"
 TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"
 
+_FROM_CONDA_FORGE = ("weed", "prometheus", "etcd", "kube-apiserver", "kubectl", "kustomize")
+_HOW_TO_GET = dict.fromkeys(_FROM_CONDA_FORGE, "Install micromamba, then run: make tools") | {
+    "promtool": "Run: make tools",
+    "hey": "Run: make tools",
+}
+
 
 def tool(name: str) -> str:
+    """The path of a program. If the program is missing, the test is skipped with the command that installs it."""
     if not (found := shutil.which(name, path=TOOLS) or shutil.which(name)):
-        raise FileNotFoundError(f"`{name}` is neither in {TOOLS} nor on PATH. `make tools` installs it.")
+        pytest.skip(f"{name} is not installed. " + _HOW_TO_GET.get(name, f"Run: sudo apt-get install {name}"))
     return os.path.abspath(found)
 
 

@@ -60,6 +60,7 @@ def test_validation_measures_the_average_that_is_stored(job, tmp_path):
     assert best == pytest.approx(funnelrank.evaluate(tmp_path / "run", job["data"]["valid"])["loss"], rel=1e-6)
 
 
+@pytest.mark.usefixtures("compiler")
 def test_a_long_run_compiles_by_itself_agrees_with_an_eager_one_and_resumes_bit_for_bit(
     job, tmp_path, monkeypatch, caplog
 ):
@@ -102,6 +103,7 @@ def test_a_module_that_cannot_be_traced_runs_eagerly_and_says_so_once(job, tmp_p
     assert caplog.text.count(f"{tower} {reason}") == 1
 
 
+@pytest.mark.usefixtures("compiler")
 def test_a_compiled_step_that_comes_to_differ_from_an_eager_one_is_given_up(job, tmp_path, monkeypatch, caplog):
     job["features"], job["model"] = {"user": "id"}, {"sharing": "embedding", "tower": "tests.plugins:Secretive"}
     monkeypatch.setattr(plugins, "SCALE", [1.0])
@@ -130,6 +132,7 @@ def test_sampled_batches_and_histories_of_many_lengths_come_in_few_shapes(job, t
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("compiler")
 def test_two_workers_that_compile_agree_with_one_that_does_not(job, tmp_path):
     job["train"]["balance"] = "gradnorm"  # which sums over the workers twice
     job["model"] = {"sharing": "bottom", "expert_layers": [8], "tower_layers": []}
@@ -140,6 +143,7 @@ def test_two_workers_that_compile_agree_with_one_that_does_not(job, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gated", "snr", "noise", "pareto", "histories", "repeats", "plug-in", "listwise"])
+@pytest.mark.usefixtures("compiler")
 def test_a_compiled_step_agrees_with_an_eager_one(tmp_path, name):
     write(family_log(1300), tmp_path / "train" / "a.parquet")
     job = family_job(tmp_path, name)
@@ -147,6 +151,7 @@ def test_a_compiled_step_agrees_with_an_eager_one(tmp_path, name):
     assert largest_difference(compiled, predictions(job, tmp_path / "eager")) < 1e-4
 
 
+@pytest.mark.usefixtures("compiler")
 def test_a_failing_compiler_is_an_error_only_where_compiling_was_asked_for(job, monkeypatch, caplog):
     def fail(graph):
         raise NotImplementedError("a pass of the compiler")

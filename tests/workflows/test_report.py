@@ -8,6 +8,7 @@ import funnelrank
 from funnelrank import UserError
 from tests.logs import funnel, small_job, write
 from tests.programs import run
+from tests.servers.processes import tool
 
 FEATURE, TASK = "<script>", '"><img src=x onerror=alert(1)>'
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -39,8 +40,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH. Install it: apt-get install chromium")
+    chromium = tool("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET, timeout=300_000)
 
