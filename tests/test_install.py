@@ -1,26 +1,34 @@
 """The package works when it is installed away from the checkout."""
 
-import site
+import os
+import re
+import shutil
 import subprocess
 import sys
 import venv
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
+from zipfile import ZipFile
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from packaging.requirements import Requirement
 
 import funnelrank
-from tests.logs import columns, funnel, small_job, write
-from tests.programs import job_file
+from tests.logs import write
+from tests.server.client import Server
+from tests.servers.processes import free_ports, running, tool, wait_until
 from tests.serving.runs import assert_agree, job, log, predicted
 
 ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs/install.md").read_text()
 
 
 def call(*command, cwd):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -30,12 +38,6 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT, cwd=folder)
     return next(folder.glob("*.whl"))
-
-
-def new_environment(folder):
-    """Its python, its `funnelrank` once that is installed, and its empty site-packages."""
-    venv.create(folder / "env")
-    return folder / "env/bin/python", folder / "env/bin/funnelrank", next(folder.glob("env/lib/*/site-packages"))
 
 
 def link_requirements(distribution, libraries):
@@ -49,21 +51,10 @@ def link_requirements(distribution, libraries):
             link_requirements(needed, libraries)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_trains_and_predicts(wheel, tmp_path, source, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    package = wheel if source == "wheel" else f"git+file://{ROOT}"
-    # The new environment borrows this one's libraries, but not its link to the checkout.
-    python, command, libraries = new_environment(tmp_path)
-    (libraries / "borrowed.pth").write_text(site.getsitepackages()[0])
-    pip = [python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"]
-    call(*pip, package, cwd=tmp_path)
-    assert call(python, "-c", "import funnelrank; print(funnelrank.__file__)", cwd=tmp_path).startswith(str(libraries))
-
-    write(funnel(200), tmp_path / "train" / "a.parquet")
-    call(command, "train", job_file(small_job(tmp_path), tmp_path), cwd=tmp_path)
-    call(command, "predict", "run", "train", "--out", "p.parquet", cwd=tmp_path)
-    assert len(columns(tmp_path / "p.parquet")["pred_buy_joint"]) == 200
+def test_the_wheel_holds_every_file_of_the_package(wheel):
+    files = (each for each in ROOT.glob("funnelrank/**/*") if each.is_file() and "__pycache__" not in each.parts)
+    packed = {name for name in ZipFile(wheel).namelist() if name.startswith("funnelrank/")}
+    assert packed == {str(each.relative_to(ROOT)) for each in files}
 
 
 SERVER = """
@@ -76,7 +67,9 @@ pq.write_table(funnelrank.Scorer.load("bundle").score(pq.read_table("rows.parque
 
 def test_the_plain_install_scores_with_a_bundle(wheel, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    python, command, libraries = new_environment(tmp_path)
+    venv.create(tmp_path / "env")
+    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/funnelrank"
+    libraries = next(tmp_path.glob("env/lib/*/site-packages"))
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", "--no-deps", wheel, cwd=tmp_path)
     link_requirements(metadata.Distribution.at(next(libraries.glob("funnelrank-*.dist-info"))), libraries)
 
@@ -92,3 +85,69 @@ def test_the_plain_install_scores_with_a_bundle(wheel, tmp_path, monkeypatch):
     later = write(log(1000, 2), tmp_path / "later.parquet")
     assert call(command, "compare", "bundle", "bundle", later, "--gate", cwd=tmp_path)
     assert call(command, "report", "run", "--out", "page.html", cwd=tmp_path)
+
+
+def documented(heading):
+    """The first commands under a heading of the install page."""
+    return re.search(rf"^#+ {heading}\n.*?```sh\n(.*?)```", PAGE, re.M | re.S)[1]
+
+
+def shell(script, folder):
+    return call("bash", "-ec", f". env/bin/activate\n{script}", cwd=folder)
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    """A folder with the empty environment that the install page creates. It grows to several GB, so it is removed."""
+    if not find_spec("ensurepip"):
+        pytest.skip("Python has no ensurepip. Run: sudo apt-get install python3-venv")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("PIP_COMPILE", "false")  # most of torch is never imported
+    call("bash", "-ec", documented("From a git URL or a wheel"), cwd=tmp_path)
+    yield tmp_path
+    shutil.rmtree(tmp_path / "env")
+
+
+DRAFT = """
+funnelrank simulate --rows 5000 --out logs
+funnelrank init logs --label click conversion > job.yaml
+"""
+TRAIN = "funnelrank train job.yaml run.dir=run train.epochs=1"
+EXPORT = "funnelrank export run --out bundle"
+
+
+def assert_serves(folder):
+    """The environment's own server gives the scores that this checkout computes from the bundle."""
+    scorer = funnelrank.Scorer.load(folder / "bundle")
+    rows = pq.read_table(folder / "logs", columns=list(scorer.schema["inputs"]))[:20]
+    (port,), log = free_ports(1), folder / "serve.log"
+    command = [str(folder / "env/bin/funnelrank"), "serve", "bundle", f"--port={port}"]
+    with running(command, dict(os.environ), log) as process:
+        wait_until(lambda: "Listening" in log.read_text(), process, log)
+        status, answer = Server(process, port, log).call("/score", {"candidates": rows.to_pylist()})
+    assert status == 200, answer
+    expected = {name: np.array(values) for name, values in scorer.score(rows).to_pydict().items()}
+    assert_agree(pa.Table.from_pylist(answer["results"]).drop_columns("index"), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_documented_install_goes_from_a_log_to_a_served_score(elsewhere, request, source):
+    if source == "git":
+        tool("git")
+    url = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("wheel").as_uri()
+    shell(f"SOURCE={url}\n{documented('Train on CPUs')}", elsewhere)
+    assert shell("python -c 'import funnelrank; print(funnelrank.__file__)'", elsewhere).startswith(str(elsewhere))
+    shell(f"{DRAFT}{TRAIN}\n{EXPORT}", elsewhere)
+    assert_serves(elsewhere)
+
+
+@pytest.mark.slow
+def test_the_serving_install_has_no_torch_and_its_errors_give_commands_that_add_training(elsewhere, wheel):
+    shell(f"SOURCE={wheel.as_uri()}\n{documented('Serve only')}{DRAFT}", elsewhere)
+    assert "torch" not in shell("pip freeze", elsewhere)
+    for command in (TRAIN, EXPORT):
+        error = shell(f"! {command} 2>&1", elsewhere)
+        shell(re.search(r"pip install .*", error)[0] + f"\n{command}", elsewhere)
+    assert_serves(elsewhere)

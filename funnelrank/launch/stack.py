@@ -4,7 +4,7 @@ from importlib import metadata
 
 from funnelrank.errors import UserError
 
-# torch's release, and that of TorchRec and FBGEMM which goes with it.
+# Each release of torch, and the matching release of TorchRec and FBGEMM.
 _RELEASES = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 _LOCKED = "2.13"
 _CUDA_BUILD, _CPU_BUILD = "fbgemm-gpu", "fbgemm-gpu-cpu"
@@ -21,7 +21,7 @@ def require_stack() -> None:
 
 
 def stack_problem(installed: dict[str, str]) -> str | None:
-    """What is wrong with these package versions, and the command that mends it."""
+    """What is wrong with these package versions, and the command that fixes it."""
 
     def release(name: str) -> str:
         return ".".join(installed.get(name, "").split(".")[:2])
@@ -30,11 +30,11 @@ def stack_problem(installed: dict[str, str]) -> str | None:
     torch = release("torch") if release("torch") in _RELEASES else _LOCKED
     wanted, cpu_torch = _RELEASES[torch], installed.get("torch", "").endswith("+cpu")
     if missing := [name for name in ("torch", "torchrec", *_TORCHREC_NEEDS) if name not in installed]:
-        cause = f"{', '.join(missing)} not installed"
+        cause = f"{', '.join(missing)} {'is' if len(missing) == 1 else 'are'} not installed"
     elif len(builds) != 1:
-        cause = "both builds of FBGEMM installed" if builds else "FBGEMM not installed"
+        cause = "both builds of FBGEMM are installed" if builds else "FBGEMM is not installed"
     elif cpu_torch and builds == [_CUDA_BUILD]:
-        cause = "the CUDA build of FBGEMM beside a CPU torch"
+        cause = "the CUDA build of FBGEMM is installed beside a CPU build of torch"
     elif (release("torch"), release("torchrec"), release(builds[0])) != (torch, wanted, wanted):
         cause = ", ".join(f"{name} {installed[name]}" for name in ("torch", "torchrec", builds[0])) + " do not match"
     else:
@@ -44,7 +44,8 @@ def stack_problem(installed: dict[str, str]) -> str | None:
 
     def command(build: str) -> str:
         pinned = f"'torchrec=={wanted}.*' '{build}=={wanted}.*'"
-        return f"{clear}pip install 'torch=={torch}.0' {needs} && pip install --no-deps {pinned}"
+        return f"{clear}pip install 'torch=={torch}.*' {needs} && pip install --no-deps {pinned}"
 
-    for_gpu = "" if cpu_torch else f"\nWith a GPU:\n  {command(_CUDA_BUILD)}"
-    return f"The training stack is not usable: {cause}. To mend it on a CPU:\n  {command(_CPU_BUILD)}{for_gpu}"
+    for_gpu = "" if cpu_torch else f"\nFor GPUs, run:\n  {command(_CUDA_BUILD)}"
+    for_cpu = f"For CPUs, run:\n  {command(_CPU_BUILD)}"
+    return f"This command needs torch, TorchRec and FBGEMM, but {cause}. {for_cpu}{for_gpu}"

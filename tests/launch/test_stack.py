@@ -31,6 +31,6 @@ def test_versions_that_go_together_pass(installed):
         (CPU | {"torch": "2.14.1"}, "torch 2.14.1, torchrec 1.8.0", "'torchrec==1.9.*' 'fbgemm-gpu==1.9.*'"),
     ],
 )
-def test_a_broken_install_is_answered_with_the_command_that_mends_it(installed, cause, command):
+def test_a_broken_install_is_answered_with_the_command_that_fixes_it(installed, cause, command):
     problem = stack_problem(installed)
     assert cause in problem and command in problem
