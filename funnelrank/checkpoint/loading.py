@@ -60,7 +60,7 @@ class StoredTensors:
         if self.shapes.get(shard.name) != shard.shape:
             raise UserError(
                 f"{self._folder}: holds no {shard.name} of shape {list(shard.shape)}. The run's job.yaml, or a "
-                "module of your own, has changed since it was saved. Undo that change."
+                "plug-in module, has changed since the checkpoint was saved. Undo that change."
             )
         entry, target = self._index[shard.name], shard.tensor.detach()
         copies = [

@@ -68,7 +68,9 @@ def read_index(folder: Location) -> dict[str, Any]:
             for name, each in stored["state_dict_metadata"].items()
         }
     except Exception as error:  # a damaged pickle can raise anything
-        raise Damaged(f"{file}: is damaged, or was not written by funnelrank ({error}). Restore it.") from error
+        raise Damaged(
+            f"{file}: is damaged, or was not written by funnelrank ({error}). Restore it from a copy."
+        ) from error
 
 
 def read_chunk(content: memoryview, shape: tuple[int, ...]) -> Tensor | None:

@@ -32,7 +32,7 @@ def layout(ranker: Ranker) -> dict[str, Any]:
 
 
 def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Shard], team: Team) -> None:
-    """What the checkpoint lacks keeps its initial value, except in a matrix that it has: there it is zero."""
+    """A tensor that the checkpoint lacks keeps its initial value. New rows or columns of a stored matrix are zero."""
     folder = source.checkpoint.folder
     stored, old_layout = team.lead(lambda: (loading.StoredTensors(folder).shapes, source.checkpoint.marker()))
     new_layout = layout(ranker)
@@ -51,7 +51,7 @@ def take_over(source: WarmStart, tables: Tables, ranker: Ranker, state: list[Sha
                 for each in (old_layout, new_layout)
             ]
             moves.append((whole(shard.name, shard.tensor.new_empty(shape)), shard, axes))
-        elif shape == shard.shape:  # a table's sums have another shape under another optimizer, and start anew
+        elif shape == shard.shape:  # under another optimizer, a table's state has another shape and is reset
             direct.append(shard)
         elif kind.startswith("table") and path in grown and shape[1:] == shard.shape[1:]:
             direct += _grown_parts(shard, shape, isinstance(grown[path], Hashed))
@@ -107,7 +107,7 @@ def _grown_parts(shard: Shard, stored: tuple[int, ...], is_hashed: bool) -> Iter
 
 
 def _start_new_values_as_unknown(source: WarmStart, tables: Tables, team: Team) -> None:
-    """The earlier model gave these values the unknown row, so its predictions for them hold too."""
+    """The earlier model looked these values up in the unknown row, so copying that row keeps its predictions."""
     added = {
         f"table/{name}": (old, len(old.values) + 1, len(new.values) + 1)
         for name, new in tables.encoding.tables.items()

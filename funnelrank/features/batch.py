@@ -32,7 +32,7 @@ class Columns:
             return pa.nulls(self._size)
         if self._shared[name].nbytes * self._size > _MOST_REPEATED_BYTES:
             raise BadColumn(
-                f'column "{name}" of the context is too long to repeat for each candidate. Cut it, or put all the '
+                f'column "{name}" of the context is too long to repeat for each candidate. Shorten it, or put all the '
                 "columns of its feature in the context."
             )
         return self._shared[name].take(np.zeros(self._size, np.intp))

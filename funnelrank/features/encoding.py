@@ -73,7 +73,7 @@ class Encoding(Stored):
 
     @property
     def table_bytes(self) -> dict[str, int]:
-        """Of each table's weights, the largest first."""
+        """The size of each table's weights, the largest first."""
         sizes = {name: 4 * table.rows * table.dim for name, table in self.tables.items()}
         return dict(sorted(sizes.items(), key=lambda each: -each[1]))
 
@@ -100,7 +100,7 @@ class Shared(NamedTuple):
     columns: Mapping[str, pa.Array]
     encoded: Matrices
     left: tuple[str, ...]
-    """The features that are still to be encoded, but for derived ones."""
+    """The features that are still to be encoded, except derived ones."""
 
 
 @dataclass(frozen=True)
@@ -295,6 +295,6 @@ def _kept(column: pa.Array, field: pa.Field) -> pa.Array:
         return column.cast(field.type)
     except pa.ArrowException as error:
         raise BadColumn(
-            f'column "{field.name}" holds {column.type} here and {field.type} in other files, so it cannot be '
-            "kept as one column. Write it in one type."
+            f'column "{field.name}" holds {column.type} here and {field.type} in other files, so --keep cannot write '
+            "it as one column. Use one type in all files."
         ) from error

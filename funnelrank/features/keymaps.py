@@ -124,4 +124,7 @@ def plain_keys(feature: str, column: str, keys: pa.Array) -> Any:
     try:
         return (keys if pa.types.is_integer(keys.type) else keys.cast(pa.large_string())).to_pylist()
     except pa.ArrowInvalid as error:
-        raise UserError(f'features.{feature}: "{column}" holds bytes that are not text. Use type: id.') from error
+        raise UserError(
+            f'features.{feature}: "{column}" holds bytes that are not UTF-8 text, so it cannot be a category. Use '
+            "type: id."
+        ) from error

@@ -53,8 +53,8 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
         orphan = cut_off & (labels[name] > 0)
         if task.orphans == "error" and orphan.any():
             raise BadColumn(
-                f'label "{task.label.column}" holds an event of task "{name}" where "{task.given}" did not '
-                f"happen. Mend the log, or set tasks.{name}.orphans to ignore or imply."
+                f'label "{task.label.column}" holds an event of task "{name}" where "{task.given}" did not happen. '
+                f"Fix the log, or set tasks.{name}.orphans to ignore or imply."
             )
         own = np.where(reached, labels[name], np.nan).astype(np.float32)
         joint = np.where(cut_off & inside.get(name, True), np.float32(0), own)
@@ -81,15 +81,15 @@ def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:
 
 
 def _binary_cure(column: str, low: float, high: float) -> str:
-    """A test that tells the values found apart."""
+    """Suggests a label setting that separates the values that were found."""
     if low >= 0 and high <= 1:
         return f"Use kind: rate, or label: {{column: {column}, at_least: 0.5}}."
     if high - low <= 1 or (low, high) == (-1, 1):
         return f"If {high:g} marks the event, use label: {{column: {column}, equals: {high:g}}}."
     least = 1 if low <= 0 < high else np.floor((low + high) / 2) + 1
     return (
-        f"Its values go from {low:g} to {high:g}. Say which count, as in label: {{column: {column}, at_least: "
-        f"{least:g}}}, or use another kind."
+        f"Its values go from {low:g} to {high:g}. Choose the values that mark the event, as in label: "
+        f"{{column: {column}, at_least: {least:g}}}, or use another kind of task."
     )
 
 
@@ -115,7 +115,8 @@ def _of_column(label: Label, column: pa.Array, rows: pa.RecordBatch) -> np.ndarr
         return _is_among(label, column)
     if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         raise BadColumn(
-            f'column "{label.column}" holds text. Say which text counts: {{column: {label.column}, equals: TEXT}}.'
+            f'column "{label.column}" holds text. Name the text that marks the event, as in '
+            f"{{column: {label.column}, equals: TEXT}}."
         )
     values = as_numbers(label.column, column)
     if label.over:

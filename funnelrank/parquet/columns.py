@@ -152,7 +152,10 @@ def _whole_floats(name: str, column: pa.Array) -> pa.Array:
     if np.count_nonzero(missing := np.isnan(values)):
         values = np.where(missing, 0, values)
     if np.count_nonzero(fractions := (keys := values.astype(np.int64)) != values):
-        raise BadColumn(f'column "{name}" holds {values[fractions][0]}, which is not a key. Use type: number.')
+        raise BadColumn(
+            f'column "{name}" holds {values[fractions][0]}, which is not a key: an id or a category cannot be a '
+            "fraction. Use type: number."
+        )
     return pa.array(keys, mask=missing)
 
 
@@ -180,8 +183,8 @@ def in_one_unit(name: str, column: pa.Array, in_seconds: bool) -> np.ndarray:
     if is_time(kind) != in_seconds and not types.is_null(kind) and not _is_blank(column):
         expected = "a date or time type" if in_seconds else "plain numbers"
         raise BadColumn(
-            f'column "{name}" holds {kind}, where the feature was fitted to {expected}, so their units may '
-            f"differ. Cast the column to {expected}."
+            f'column "{name}" holds {kind}, but the feature was fitted to {expected}, so their units may differ. Cast '
+            f"the column to {expected}."
         )
     return numbers
 
@@ -211,7 +214,7 @@ def split_lists(name: str, column: pa.Array, separator: str, keys: KeyKind) -> L
     try:
         return Lists(lists.lengths, items.cast(pa.int64()) if keys == "integers" else items)
     except pa.ArrowInvalid as error:
-        raise BadColumn(f'column "{name}" must list integers, as its table holds those. {error}.') from error
+        raise BadColumn(f'column "{name}" must list integers, because its table has integer keys. {error}.') from error
 
 
 def as_text(name: str, column: pa.Array) -> pa.Array:
@@ -227,8 +230,8 @@ def as_text(name: str, column: pa.Array) -> pa.Array:
 def require_short(name: str, length: int) -> None:
     if length > MAX_LIST_LENGTH:
         raise BadColumn(
-            f'column "{name}" holds a list of {length:,} items or more, and the limit is {MAX_LIST_LENGTH:,}. '
-            "Cut the lists when you write them."
+            f'column "{name}" holds a list of {length:,} items or more, and the limit is {MAX_LIST_LENGTH:,}. Shorten '
+            "the lists when you write them."
         )
 
 

@@ -22,13 +22,13 @@ class Layout:
     lists: dict[int, str]
     """The wanted columns that hold lists, by their place in the footer."""
     texts: list[int]
-    """The others that hold bytes."""
+    """The other wanted columns that hold bytes."""
     has_text: bool
     """Whether any holds bytes, which can be of any size."""
     constants: dict[str, pa.Scalar]
 
     def items_in_a_row(self, group: int) -> int:
-        """Of lists, and of long text, which becomes a list of words."""
+        """The mean number of list items in a row. Long text counts too, since it becomes a list of words."""
         described, items = self.footer.row_group(group), 0
         for at, name in self.lists.items():
             require_short(name, mean_length := described.column(at).num_values // described.num_rows)
@@ -43,7 +43,10 @@ def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
         parquet, size = open_parquet(source), source.size()
         footer, schema = parquet.metadata, parquet.schema_arrow
     if fingerprint(footer, size) != file.fingerprint:
-        raise UserError(f"{file.location}: changed while it was being read. Use data that is complete.")
+        raise UserError(
+            f"{file.location}: changed while it was being read. Wait until its writer has finished, and run the "
+            "command again."
+        )
     keys = keys_from_path(file, schema)
     found = selection.find(pa.schema([*schema, *(pa.field(key, types[key]) for key in keys)]))
     stored = {column.stored_as: column for column in found.values() if column}
@@ -62,6 +65,6 @@ def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
 
 
 def _names(path: str) -> list[str]:
-    """Of a leaf, and of all that it lies in."""
+    """The names of a leaf column, and of each struct or list that contains it."""
     parts = path.split(".")
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]

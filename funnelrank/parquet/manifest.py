@@ -30,7 +30,7 @@ _FROM_PATH = {b"funnelrank": b"partition"}
 
 
 class Piece(NamedTuple):
-    """Rows `start` to `stop` of one row group of one file, counting only the manifest's own."""
+    """Rows `start` to `stop` of one row group of one file, counting only the manifest's side of a split."""
 
     file: int
     group: int
@@ -65,7 +65,7 @@ class Manifest:
     schemas: dict[str, pa.Schema]
     """Each distinct schema, partition columns included, under the first file that has it."""
     side: Side | None = None
-    """Which of the files' rows are the manifest's own, where a share of them is held out."""
+    """If a share of the files' rows is held out, which side of that split this manifest holds."""
 
     @cached_property
     def rows(self) -> int:
@@ -156,8 +156,8 @@ class Manifest:
         return int(value) if self.partition_types[key] == pa.int64() else value
 
     def with_partitions(self, text: Collection[str] = (), numbers: Collection[str] = ()) -> "Manifest":
-        """A folder's name has no type. `shop=7` is text where the training data also had `shop=x`, and `month=05`
-        is a number to what reads numbers."""
+        """Sets the types of partition columns, since a folder's name has none. `shop=7` is text if the training data
+        also had `shop=x`, and `month=05` is a number if a feature reads it as one."""
         types = {column.lower(): pa.int64() for column in numbers if column.lower() in self._numerals}
         types |= {column.lower(): pa.string() for column in text if column.lower() in self.partition_types}
 
@@ -258,7 +258,7 @@ def _schema(file: File, stored: pa.Schema, blank: list[str], types: dict[str, pa
 
 
 def keys_from_path(file: File, schema: pa.Schema) -> list[str]:
-    """The file's partition columns, but for those that it also holds itself."""
+    """The file's partition columns, except those that are also stored in the file."""
     held = {name.lower() for name in schema.names}
     return [key for key in file.partition if key not in held]
 
@@ -268,7 +268,8 @@ def row_groups(footer: pq.FileMetaData) -> tuple[int, ...]:
 
 
 def fingerprint(footer: pq.FileMetaData, size: int) -> str:
-    """The footer holds each column chunk's size and statistics, so it changes when the rows do."""
+    """The footer holds each column chunk's size and statistics, so it nearly always changes with the rows. It misses an
+    edit that keeps those, such as a few corrected 0/1 labels. Only reading all the data would find that."""
     footer.write_metadata_file(serialised := pa.BufferOutputStream())
     return xxhash.xxh3_64_hexdigest(serialised.getvalue(), seed=size)
 

@@ -41,7 +41,7 @@ class Reader(Generic[T]):
         return (transformed() for transformed in self.decode(pieces))
 
     def values_in_a_row(self, piece: Piece) -> int:
-        """On average, by the footer."""
+        """The mean number of values in a row, according to the footer."""
         location = self.manifest.files[piece.file].location
         with blaming(location), parquet_errors(location, f"row group {piece.group}"):
             return max(len(self._select.wanted), 1) + self._layout(piece.file).items_in_a_row(piece.group)
@@ -75,7 +75,7 @@ class Reader(Generic[T]):
             return self._transform(self._select(chunk))
 
     def _unchanged(self, piece: Piece, layout: Layout, most_rows: int, skipped: int) -> Iterator[pa.RecordBatch]:
-        """Gives a chunk only if the file was the manifest's both before and after it was read."""
+        """Yields a chunk only if the file matched the manifest both before and after the chunk was read."""
         location = self.manifest.files[piece.file].location
 
         def confirm() -> None:

@@ -33,7 +33,7 @@ class Sample:
 
     @property
     def share_of_groups(self) -> float:
-        """Of all the rows, those in the groups that are read."""
+        """The share of all rows that lie in the sampled row groups."""
         return sum(piece.rows for piece in self.pieces) / self.reader.manifest.rows
 
     @property
@@ -86,7 +86,7 @@ def first_of_each(manifest: Manifest, most: int) -> list[Piece]:
 
 
 def _spread(pieces: list[Piece], count: int) -> list[Piece]:
-    """One from each of `count` equal runs of them. One place in every run might be one hour of the day."""
+    """A random piece from each of `count` equal runs of pieces. A fixed stride might always hit one hour of the day."""
     if count >= len(pieces):
         return pieces
     edges = np.arange(count + 1) * len(pieces) // count

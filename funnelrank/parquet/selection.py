@@ -55,7 +55,7 @@ class Catalogue:
         return next(iter(exact or alike), None)
 
     def spelling(self, column: Column) -> str:
-        """A name for the column that does not depend on the case that its writer chose, where it need not."""
+        """The column's name in lower case, unless only letter case tells it from another column."""
         return column.name if len(self._alike[column.name.lower()]) > 1 else column.name.lower()
 
 
@@ -63,7 +63,7 @@ class Selection:
     """The columns that are wanted, each with the key of the job that asks for it."""
 
     def __init__(self, wanted: Mapping[str, str], optional: Collection[str] = (), trained: bool = False) -> None:
-        """Once the job is `trained`, a change to it cures nothing."""
+        """If the job is already `trained`, an error does not suggest changing the job."""
         self.wanted, self._optional, self._trained = wanted, optional, trained
         self._last: tuple[pa.Schema, dict[str, Column | None]] | None = None
 
@@ -102,7 +102,7 @@ class Selection:
 
     def _cure(self, key: str) -> str:
         if self._trained:
-            return " Add it; null stands for a missing value."
+            return " Add the column, with null for a missing value."
         if key.startswith(("features.", "tasks.")):
             return f" If only some files have it, set {key}.optional: true."
         return ""

@@ -1,6 +1,6 @@
-"""Gives a type to each column of a CSV file, by all of its cells.
+"""Infers the type of each column of a CSV file from all of its cells.
 
-DuckDB would go by the first rows alone. It then rounds a later 1.5, and drops a later id's leading zeros.
+DuckDB looks only at the first rows, so it would round a later 1.5, and drop a later id's leading zeros.
 """
 
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from funnelrank.preparation.database import Column, Database, Table
 from funnelrank.preparation.recipe import Files
 from funnelrank.preparation.times import Reading, dates_if_clear
 
-# Among text these may be words: NA is Namibia.
+# These mean "missing" among numbers. In a column of text they may be values: NA is Namibia.
 _NO_NUMBER = r"(?i)na|n/a|nan|null|none|-|\?|#[a-z/0]+[!?]"
 _WHOLE = r"[-+]?(0|[1-9][0-9]*)(\.0)?"
 _GAP = r"' \x{a0}\x{202f}"
@@ -72,23 +72,23 @@ def readings(
             if column in ids:
                 _, value = cells.other_than(_WHOLE) or (0, "")
                 raise UserError(
-                    f'{cells.where} holds ids, but one is "{value}". A spreadsheet rounds long ids so. Export them '
-                    f"whole, {as_text}."
+                    f'{cells.where} holds ids, but one is "{value}". A spreadsheet may have rounded them. Export the '
+                    f"column with all its digits, {as_text}."
                 )
             fractions[cells] = marks
         elif cells.are_mostly(_VERSION) and cells.other_than(_DOTTED_DATE):
-            continue  # 5.2.1 is neither a day in 2001 nor a spoilt number
+            continue  # 5.2.1 is neither a day in 2001 nor a malformed number
         elif dates := dates_if_clear(db, table, column):
             found[column] = dates
         elif column not in ids:
-            _refuse_spoilt_numbers(cells, files.decimal, as_text)
+            _refuse_malformed_numbers(cells, files.decimal, as_text)
     shown = {marks[0] for marks in fractions.values() if len(marks) == 1}
     for cells, marks in fractions.items():
         found[cells.column] = _as_fraction(cells.column, files.decimal or _mark(cells, marks, shown, separator, key))
     return found
 
 
-def _refuse_spoilt_numbers(cells: _Cells, decimal: str | None, as_text: str) -> None:
+def _refuse_malformed_numbers(cells: _Cells, decimal: str | None, as_text: str) -> None:
     """One stray word would turn a column of numbers into a category. Leading zeros show that it holds codes."""
     if cells.are_mostly(_LIKE_A_NUMBER) and not cells.first("regexp_matches(cell, '^0[0-9]')"):
         row, value = max(filter(None, (cells.other_than(_FRACTION[mark]) for mark in decimal or _FRACTION)))
@@ -99,15 +99,15 @@ def _refuse_spoilt_numbers(cells: _Cells, decimal: str | None, as_text: str) -> 
 
 
 def _mark(cells: _Cells, fitting: list[str], shown: set[str], separator: str, key: str) -> str:
-    """The mark before a fraction. Where 1,234 fits both, the file's other columns may have shown which it is."""
+    """The decimal mark. A value such as 1,234 fits both marks, and then the file's other columns may decide."""
     marks = list(shown) if len(fitting) > 1 and len(shown) == 1 else fitting
     # Programs that write decimal commas separate by semicolons. Elsewhere, 39,68 may be a list of two.
     if marks == ["."] or (marks == [","] and separator == ";"):
         return marks[0]
     if doubt := cells.first("regexp_matches(cell, $pattern)", "[.,]" if separator == ";" else ","):
         raise UserError(
-            f'{cells.where} holds "{doubt[1]}", which can be read in two ways. Name the mark before a fraction, as in '
-            f"{key}: {{path: …, decimal: ','}}, or keep the column as text, with `text: [{cells.column.name}]`."
+            f'{cells.where} holds "{doubt[1]}", which can be read in two ways. Set the decimal mark, as in {key}: '
+            f"{{path: …, decimal: ','}}, or keep the column as text, with `text: [{cells.column.name}]`."
         )
     return "."
 

@@ -53,7 +53,7 @@ class Table:
         return next((each for each in self.columns if folded(each.name) == folded(name)), None)
 
     def column(self, name: str, key: str) -> Column:
-        """One that holds a single value in each row, and that the recipe's `key` names."""
+        """The column that the recipe's `key` names. It must exist, and hold a single value in each row."""
         if not (found := self.find(name)):
             known = nearest(name, (each.name for each in self.columns))
             raise UserError(f'{self.origin}: no column "{name}", which {key} needs. {known}')
@@ -75,7 +75,7 @@ class Database:
         return f"{prefix}{next(self._numbers)}"
 
     def rows(self, query: str, **values: object) -> list[Any]:
-        """`$name` in the query stands for a value. Values that it does not name are passed over."""
+        """`$name` in the query stands for a value. Values that the query does not use are ignored."""
         return self._execute(query, values).fetchall()
 
     def first(self, query: str, **values: object) -> Any:
@@ -91,7 +91,7 @@ class Database:
         return name
 
     def rewrite(self, table: Table, query: str, added: Sequence[tuple[str, str]] = (), **values: object) -> Table:
-        """Puts the query's rows in the table's place. `added` has the name and the SQL name of each new column."""
+        """Replaces the table's rows with the query's. `added` has the name and the SQL name of each new column."""
         stored = self.store(query, **values)
         self.rows(f"DROP TABLE {table.sql}")
         types = {sql: kind for sql, kind, *_ in self.rows(f"DESCRIBE {stored}")}
@@ -131,5 +131,5 @@ def scratch_database(memory: int | None) -> Iterator[Database]:
         except (duckdb.OutOfMemoryException, duckdb.IOException, duckdb.FatalException, OSError) as error:
             raise Error(
                 f"{str(error).splitlines()[0].rstrip('.')}. If memory ran out, raise `memory` in the recipe. If the "
-                f"disk of {tempfile.gettempdir()} is full, set TMPDIR to a larger one."
+                f"disk that holds {tempfile.gettempdir()} is full, set TMPDIR to a folder on a larger disk."
             ) from error

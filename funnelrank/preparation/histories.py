@@ -1,7 +1,7 @@
-"""Gives each event what was known strictly before it.
+"""Builds histories: for each event, a list of the items that were known strictly before it.
 
-A history's entries are sorted by key and time, so that each event's list is one run of them. Only the two ends of
-that run go through the database. The lists, which are most of the output, are made as they are written.
+A history's entries are sorted by key and time, so that each event's list is one run of them. Only the two ends of that
+run go through the database. The lists, which are most of the output, are made as they are written.
 """
 
 import logging
@@ -59,7 +59,7 @@ def add_history(db: Database, log: Table, name: str, history: History, happened_
         compared=compared,
     )
     if not db.first(f"SELECT 1 FROM {entries}"):
-        logger.warning("%s is empty in every row. Check its `of` and `when`.", key)
+        logger.warning("%s is empty in every row. Check its `of` and `when` keys.", key)
     runs = db.store(
         f"WITH firsts AS (SELECT {owner}, min(rowid) AS first FROM {entries} GROUP BY ALL), "
         f"stops AS (SELECT {owner}, known, max(rowid) + 1 AS stop FROM {entries} GROUP BY ALL) "

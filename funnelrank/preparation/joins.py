@@ -63,7 +63,8 @@ def _refuse_repeats(db: Database, other: Table, ids: list[str], since: Column | 
     ):
         names = [*join.by.values(), *([since.name] if since else [])]
         said = " and ".join(f'{name} "{value:.60}"' for name, value in zip(names, found[1:], strict=True))
-        cure = "" if since else ", or name the column that says from when each holds, with `as_of`"
+        cure = "" if since else ", or set `as_of` to the column with the time at which each row took effect"
         raise UserError(
-            f"{other.origin}: {found[0]:,} rows have {said}, so the join would repeat events. Keep one of them{cure}."
+            f"{other.origin}: {found[0]:,} rows have {said}, so the join would duplicate events. Keep one of those "
+            f"rows{cure}."
         )

@@ -44,7 +44,10 @@ def load(db: Database, files: Files, key: str, ids: Iterable[str], times: dict[s
     found, origin, ids = list_table(files, key), listing(files.path), list(ids)
     kinds = {kind_of(file): file for file in found}
     if len(kinds) > 1:
-        raise UserError(f"{key}: mixes formats: {listing(map(str, kinds.values()))}. Name the files of one, by a glob.")
+        raise UserError(
+            f"{key}: mixes formats: {listing(map(str, kinds.values()))}. Use a glob that matches the files of one "
+            "format."
+        )
     (kind,) = kinds
     logger.info("Reading %s.", origin)
     expected = [*ids, *times]

@@ -1,4 +1,4 @@
-"""The conditions that rows are picked by, and that two tables are matched on."""
+"""SQL conditions that filter rows, and that match the rows of two tables."""
 
 import re
 from collections.abc import Mapping
@@ -10,13 +10,15 @@ _COMPARISON = re.compile(r"(.+?)\s*(>=|<=|!=|==|=|>|<)\s*(.+)", re.DOTALL)
 
 
 def condition(table: Table, text: str, key: str) -> tuple[str, object]:
-    """From `COLUMN` or `COLUMN>=VALUE`, an expression; and the value of its parameter, `$compared`."""
+    """Turns `COLUMN` or `COLUMN>=VALUE` into a SQL expression, and the value of its parameter `$compared`."""
     parts = None if table.find(text) else _COMPARISON.fullmatch(text)
     name, operator, value = parts.groups() if parts else (text, ">", "0")
     column = table.column(name, key)
     if not column.is_number and column.type != "BOOLEAN":
         if operator not in ("=", "==", "!="):
-            raise UserError(f'{key}: column "{name}" holds no numbers. Name a value, as in {name}=VALUE.')
+            raise UserError(
+                f'{key}: column "{name}" is not numeric, so it must be compared with a value, as in {name}=VALUE.'
+            )
         return f"{column.sql}::VARCHAR {operator} $compared", re.sub(r"""^(['"])(.*)\1$""", r"\2", value)
     try:
         number = {"true": 1, "false": 0}[value.lower()] if value.lower() in ("true", "false") else float(value)
@@ -59,7 +61,7 @@ def _refuse_lost_zeros(db: Database, table: Table, texts: Column, other: Table, 
     ):
         raise UserError(
             f'{other.origin}: column "{numbers.name}" holds {int(found[0])} where {table.origin} holds "{found[0]}". '
-            "Its leading zeros were lost, as happens in a spreadsheet. Export it as text."
+            "The leading zeros were lost, as happens in a spreadsheet. Export the column as text."
         )
 
 
@@ -73,6 +75,6 @@ def require_overlap(db: Database, log: Table, other: Table, pairs: list[tuple[st
     sides = zip((log, other), zip(*pairs, strict=True), strict=True)
     ours, theirs = (db.first(f"SELECT concat_ws(', ', {', '.join(side)}) FROM {each.sql}")[0] for each, side in sides)
     raise UserError(
-        f'{key}.by: no row of {other.origin} matches an event. An event has "{ours:.60}", and a row there has '
-        f'"{theirs:.60}". Name columns that hold the same ids.'
+        f'{key}.by: no row of {other.origin} matches an event. For example, an event has "{ours:.60}" and a row of '
+        f'that table has "{theirs:.60}". Set `by` to columns that hold the same ids.'
     )

@@ -17,7 +17,7 @@ class Labelled:
     labels: list[str]
     """The names of the log's new columns: whether it happened, and any sum."""
     happened_at: str
-    """The SQL name of a hidden one, with the time of the event's first outcome."""
+    """The SQL name of a hidden column, with the time of the event's first outcome."""
     facts: dict[str, Any]
 
 
@@ -28,7 +28,7 @@ def add_outcome(
     pairs, time = keys(db, log, other, outcome.by, f"{key}.by"), other.column(outcome.time, f"{key}.time").sql
     amount = other.column(outcome.sum, f"{key}.sum") if outcome.sum else None
     if amount and not amount.is_number:
-        raise UserError(f'{other.origin}: column "{amount.name}" holds no numbers, so {key}.sum cannot add it up.')
+        raise UserError(f'{other.origin}: column "{amount.name}" is not numeric, so {key}.sum cannot add it up.')
     labels = {db.fresh("c"): each for each in ([name, f"{name}_{amount.name}"] if amount else [name])}
     for label in labels.values():
         if log.find(label):
@@ -50,7 +50,7 @@ def add_outcome(
     if not credited:
         require_overlap(db, log, other, pairs, key)
     end = until or max(last, db.first(f"SELECT max(time) FROM {log.sql}")[0])
-    # An outcome that has come in an open window is null too. If only the zeros were, the last days would be all ones.
+    # In an open window the label is null even if the outcome has come. Otherwise the last days would hold only ones.
     values = ["(first IS NOT NULL)::TINYINT", "CASE WHEN first IS NULL THEN 0 ELSE total END"]
     closed = (
         f"CASE WHEN time + $within <= $end THEN {each} END AS {sql}" for sql, each in zip(labels, values, strict=False)
@@ -71,7 +71,8 @@ def add_outcome(
 
 
 def _refuse_coarse_times(db: Database, log: Table, other: Table, pairs: list[tuple[str, str]], time: str) -> None:
-    """Cut to its day or its minute, an outcome would come before its own event, and enter that event's history."""
+    """An outcome whose time is rounded down to the day or the minute could come before its own event, and enter that
+    event's history."""
     for unit, lost in (("day", "time of day"), ("minute", "seconds")):
         if db.first(f"SELECT 1 FROM {other.sql} WHERE {time} <> date_trunc('{unit}', {time})"):
             continue
@@ -80,8 +81,9 @@ def _refuse_coarse_times(db: Database, log: Table, other: Table, pairs: list[tup
             f"AND {time} = date_trunc('{unit}', time) WHERE {time} < time"
         ):
             raise UserError(
-                f"{other.origin}: its times have no {lost}, so the outcome at {found[1]} may have come before or after "
-                f"its event at {found[0]}. Export the whole times, or cut the events' times to the {unit} too."
+                f"{other.origin}: its times have no {lost}, so the outcome at {found[1]} may have come before or "
+                f"after its event at {found[0]}. Export the outcomes with full timestamps, or round the events' times "
+                f"down to the {unit} too."
             )
 
 
@@ -91,7 +93,7 @@ def _refuse_if_cut_short(db: Database, log: Table, other: Table, label: str, las
     )
     if (rate or 0) * later > _TOO_MANY_TO_MISS_BY_CHANCE:
         raise UserError(
-            f"{other.origin}: ends at {last}, though about {rate * later:,.0f} of the {later:,} later events should "
-            f"have an outcome. If it was exported before the events were, export it again or set `until: {last}`. "
-            "If there truly were none, set `until` to the end of the events."
+            f"{other.origin}: ends at {last}, but about {rate * later:,.0f} of the {later:,} later events should have "
+            f"an outcome. If this table was exported earlier than the events, export it again or set `until: {last}`. "
+            "If there really were no later outcomes, set `until` to the time of the last event."
         )

@@ -1,4 +1,4 @@
-"""Writes the log's folders. A reader finds the earlier ones, the new ones, or a refusal; never a part."""
+"""Writes the log's folders. A reader gets the previous output, the new output or an error, and never a mixture."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ def drafting(out: Location, scratch: Path) -> Iterator[Path]:
     """Gives a local folder for the parts, which take their place in `out` when the block ends."""
     with locked(out, f"out: another prepare is writing {out}. Wait for it, or use another folder.") as held:
         draft = scratch / _DRAFT if out.is_remote else Path(out.path, _DRAFT)
-        shutil.rmtree(draft, ignore_errors=True)  # a kill leaves one
+        shutil.rmtree(draft, ignore_errors=True)  # a killed process leaves its draft behind
         try:
             with out.reporting("be written"):
                 yield draft
@@ -61,7 +61,7 @@ def _rename(draft: Path, out: Location) -> None:
 
 
 def _upload(draft: Path, out: Location) -> None:
-    """S3 cannot rename. While a part changes it holds a writer's scratch folder, and a job refuses to read it."""
+    """S3 cannot rename. While a part is being replaced it holds a `_temporary` folder, so no job reads it."""
     for part in PARTS:
         (out / part / SCRATCH / MARKER).write_text("")
     for part in PARTS:

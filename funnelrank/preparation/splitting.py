@@ -30,8 +30,8 @@ def with_requests(db: Database, log: Table, request: list[Column]) -> Table:
         names = ", ".join(each.name for each in request)
         raise UserError(
             f'{log.origin}: the rows with {names} "{found[0]:.60}" run from {found[1]} to {found[2]}, so they are not '
-            f"one request. Name the columns that tell requests apart, as in `request: [user_id, {names}]`, or say "
-            "`request: []`."
+            f"one request. List the columns that identify a request, as in `request: [user_id, {names}]`, or set "
+            "`request: []` if the log has no requests."
         )
     return db.rewrite(
         log,
@@ -41,7 +41,7 @@ def with_requests(db: Database, log: Table, request: list[Column]) -> Table:
 
 
 def with_parts(db: Database, log: Table, split: Split, is_timed: bool) -> Table:
-    """Adds `part`, a place in `PARTS`. Requests of one moment stay together."""
+    """Adds `part`, an index into `PARTS`. Requests that began at the same time stay together."""
     starts: dict[str, Any] = {}
     share_before = 1.0
     for part, wanted in (("test", split.test), ("valid", split.valid)):
@@ -59,14 +59,15 @@ def with_parts(db: Database, log: Table, split: Split, is_timed: bool) -> Table:
             rows, first, last = db.first(f"SELECT count(*), min(began), max(began) FROM {log.sql}")
             span = f", from {first} to {last}" if is_timed else ""
             raise UserError(
-                f"split: {part} would have no rows. There are {rows:,} events{span}. Change the split, or hold "
-                "nothing out, with `split: {}`."
+                f"split: {part} would have no rows. There are {rows:,} events{span}. Change the split. To hold "
+                f"nothing out, set `split: {{}}`."
             )
     return log
 
 
 def _moment_after(db: Database, log: Table, share: float, before: datetime | None) -> datetime | None:
-    """When the first row after that share of them began. DuckDB's own quantile cannot spill to disk."""
+    """The `began` of the first row after the earliest `share` of the rows. DuckDB's own quantile cannot spill to
+    disk."""
     (rows,) = db.first(f"SELECT count(*) FROM {log.sql}")
     moment: datetime | None = db.first(
         f"SELECT max(began) FROM (SELECT began, row_number() OVER (ORDER BY began) AS rank FROM {log.sql}) "

@@ -51,7 +51,7 @@ def follow(recipe: Recipe) -> dict[str, Any]:
         logger.info("Writing %s.", out)
         with drafting(out, db.folder) as draft:
             write_parts(db, log, histories, log.free_name("dt", "event") if recipe.time else None, draft)
-    # A condition that a history counts by is likely a label too.
+    # A column that a history filters on is probably a label too.
     conditions = [each.when for each in recipe.histories.values() if each.when and each.when not in outcomes]
     return {
         "out": recipe.out,
@@ -69,7 +69,7 @@ def _events(db: Database, recipe: Recipe) -> Table:
     if not recipe.time:
         return db.rewrite(events, f"SELECT *, rowid AS row, NULL::TIMESTAMP AS time FROM {events.sql}")
     require_times(db, events, time := events.column(recipe.time, "time"))
-    # The partitions that are written say it again.
+    # The output's partitions are called dt, so a dt column that only repeats the event's day is dropped.
     if (day := events.find("dt")) and day != time and _names_the_day(db, events, day.sql, time.sql):
         events = replace(events, columns=tuple(each for each in events.columns if each != day))
     hour, weekday = db.fresh("c"), db.fresh("c")

@@ -99,7 +99,7 @@ def _disagreement(db: Database, table: Table, column: Column, fitting: list[Read
 
 
 def dates_if_clear(db: Database, table: Table, column: Column) -> Reading | None:
-    """For text that the recipe does not call a time, if it holds dates and nothing else."""
+    """The reading of a column that the recipe does not name as a time, if it holds only unambiguous dates."""
     fitting = [each for each in _as_dates(column) if not _misfit(db, table, column, each)]
     return fitting[0] if fitting and not _disagreement(db, table, column, fitting) else None
 
@@ -122,11 +122,12 @@ def as_time(db: Database, table: Table, column: Column, time_format: str | None,
     if not fitting:
         row, value = max(misfits)
         raise UserError(
-            f'{where} holds "{value:.60}" in row {row:,} of the data, which cannot be read as a time'
-            f"{', as the rows above it can' if row > 1 else ''}. Mend or remove that row, or say how times are "
-            f"written, {cure}. For numbers, time_format is {', '.join(_MICROSECONDS)} or {_SPREADSHEET} (serial days)."
+            f'{where} holds "{value:.60}" in row {row:,} of the data, which cannot be read as a '
+            f"time{', although the rows above it can' if row > 1 else ''}. Fix or remove that row, or set the format, "
+            f"{cure}. If the times are numbers, set time_format to {', '.join(_MICROSECONDS)} or {_SPREADSHEET} "
+            "(serial days)."
         )
-    # Digits that spell a date are one: as a count of seconds, they would lie in the 2030s.
+    # Digits that spell a date are read as that date. As a count of seconds, they would lie in the 2030s.
     if found := _disagreement(db, table, column, [each for each in fitting if each.values]):
-        raise UserError(f'{where} holds "{found[0]}", which may be {found[1]} or {found[2]}. Say which, {cure}.')
+        raise UserError(f'{where} holds "{found[0]}", which may be {found[1]} or {found[2]}. Set the format, {cure}.')
     return fitting[0]

@@ -29,7 +29,7 @@ class Progress:
     best_score: float | None = None
     validations_since_best: int = 0
     pause_seconds: dict[str, float] = field(default_factory=dict)
-    """Between the steps: `validation` and `checkpoints`."""
+    """The time spent between steps, on `validation` and on `checkpoints`."""
 
     @property
     def seconds(self) -> float:
@@ -65,7 +65,7 @@ class Saved:
         return read_marker(self.folder)
 
     def is_pruned(self) -> bool:
-        """A marker is the first file to go."""
+        """The marker is the first file that pruning deletes."""
         return not (self.folder / _MARKER).is_file()
 
     def written_at(self) -> float:
@@ -84,15 +84,16 @@ class Checkpoints:
         return self._folder / f"step-{step:09d}"
 
     def latest(self, before: float = math.inf) -> Saved | None:
-        """The one to go on from: the last that is not known to be damaged."""
+        """The checkpoint to resume from: the last that is not known to be damaged."""
         return self._despite_pruning(lambda: self._latest(before))
 
     def best(self) -> Saved:
-        """The best by validation, or else the last. No other stands in for it."""
+        """The best checkpoint by validation, or else the last. If it is damaged, no other is used in its place."""
         return self._despite_pruning(self._best)
 
     def _despite_pruning(self, choose: Callable[[], T]) -> T:
-        """A job that is training removes checkpoints at any moment, so a failure counts only if none came or went."""
+        """A job that is training removes checkpoints at any moment, so `choose` is retried if the set of them
+        changed."""
         while True:
             before = self._marked()
             try:
@@ -111,16 +112,18 @@ class Checkpoints:
                 if self._is_marked(step):
                     log.warning("%s Skipping this checkpoint.", error)
                 continue
-            if step != marked[-1] and saved.progress.best_step not in marked:  # it went when a damaged one beat it
+            if step != marked[-1] and saved.progress.best_step not in marked:  # pruned for the damaged one
                 return replace(saved, progress=replace(saved.progress, best_step=None, best_score=None))
             return saved
         if marked:
-            raise UserError(f"{self._folder}: every checkpoint is damaged. Restore one, or use another run.dir.")
+            raise UserError(
+                f"{self._folder}: every checkpoint is damaged. Restore one from a copy, or use another run.dir."
+            )
         return None
 
     def _best(self) -> Saved:
         if not (marked := self._marked()):
-            raise UserError(f"{self._folder.parent}: has no whole checkpoint yet. Run `funnelrank train` first.")
+            raise UserError(f"{self._folder.parent}: has no complete checkpoint yet. Run `funnelrank train` first.")
         return self._whole(read_marker(self.folder(marked[-1]))["progress"]["best_step"] or marked[-1])
 
     def mark_whole(self, progress: Progress, contents: Document) -> None:
@@ -138,7 +141,7 @@ class Checkpoints:
             raise Error(f"{folder}: was written by another job")
 
     def prune(self, progress: Progress, keep: int) -> None:
-        """Keeps the last few up to the run's step, and the best. What a failed save left goes too."""
+        """Keeps the last few up to the run's step, and the best. Also removes what a failed save left behind."""
         steps = self._steps()
         whole = [step for step in steps if step <= progress.step and self._is_marked(step)]
         for step in set(steps) - {*whole[-keep:], progress.best_step}:

@@ -1,4 +1,4 @@
-"""What a job takes from a stored run, and what keeps it from going on with one."""
+"""The settings that a job inherits from a stored run, and the differences that prevent a resume."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -78,7 +78,7 @@ def _identity(file: dict[str, Any]) -> tuple[str, str]:
 
 
 def in_stored_order(files: Sequence[File], stored: list[dict[str, Any]]) -> tuple[File, ...]:
-    """The order of the files fixes the batches, so a run keeps its own, however they are listed now."""
+    """The order of the files fixes the batches, so a resumed run keeps its stored order."""
     places: dict[tuple[str, str], list[int]] = {}
     for at, file in enumerate(stored):
         places.setdefault(_identity(file), []).append(at)

@@ -92,8 +92,8 @@ class RunFolder:
         text, _, checksum = file.read_bytes().partition(_JOB_CHECKSUM)
         if checksum and checksum.strip() != xxhash.xxh3_64_hexdigest(text).encode():
             raise Damaged(
-                f"{file}: has changed since it was written. Restore it from a copy or, if you meant to edit it, "
-                "delete its last line."
+                f"{file}: has changed since it was written. Restore it from a copy. If you meant to edit it, delete "
+                "its last line, which is a checksum."
             )
         values = parse_job(text, str(file))
         if isinstance(values, dict) and isinstance(model := values.get("model"), dict):
@@ -136,7 +136,7 @@ class RunFolder:
         return (self.root / _MANIFEST).is_file() and self.checkpoints.latest() is not None
 
     def resumable(self, job: Job, train: Manifest, valid: Manifest | None) -> Saved | None:
-        """The checkpoint that this job goes on from. With none, there is no work to lose: it starts anew."""
+        """The checkpoint that this job resumes from. If there is none, no work can be lost, and the job starts over."""
         if not self.root.is_folder() or not (self.root / _MANIFEST).is_file():
             require_own_folder(self.root, "a run", lambda name: name == "attempts", "run.dir")
             return None
@@ -150,7 +150,10 @@ class RunFolder:
         ]
         if differences:
             lines = "".join(f"\n  {line}" for line in differences)
-            raise UserError(f"run.dir: {self.root} holds another job:{lines}\nUse another run.dir, or undo the change.")
+            raise UserError(
+                f"run.dir: {self.root} holds another job, so this job cannot resume there. The differences "
+                f"are:{lines}\nUse another run.dir, or undo the change."
+            )
         return saved
 
     def store(self, setup: Setup) -> None:
@@ -166,7 +169,7 @@ class RunFolder:
         (self.root / "job.yaml").write_bytes(text + _JOB_CHECKSUM + xxhash.xxh3_64_hexdigest(text).encode() + b"\n")
 
     def count_start(self) -> int:
-        """Notes one more start of the workers, and gives their number. No checkpoint could: a start may reach none."""
+        """Records one more start of the workers, and returns the count. A start may fail before any checkpoint."""
         file = self.root / "starts.json"
         starts: int = 1 + (STARTS.read(file)["starts"] if file.is_file() else 0)
         STARTS.write(file, {"starts": starts})

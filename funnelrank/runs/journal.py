@@ -27,10 +27,10 @@ def read_journal(file: Location) -> list[dict[str, Any]]:
 
 
 class Journal:
-    """An object store cannot append, so the file is replaced whole: less often, the longer that takes."""
+    """An object store cannot append, so the whole file is rewritten. The longer that takes, the rarer it is."""
 
     def __init__(self, file: Location, up_to_step: int) -> None:
-        """Forgets what was logged after the checkpoint that the run goes on from."""
+        """Forgets what was logged after the checkpoint that the run resumes from."""
         self._file = file
         records = read_journal(file) if up_to_step else []
         self._lines = {each["step"]: _LINE.encode(each) for each in records if each["step"] <= up_to_step}

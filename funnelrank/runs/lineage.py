@@ -20,9 +20,9 @@ _HASH = np.dtype("<u8")
 
 
 class SeenKeys(Stored):
-    """The hashes of a column's values. Of too many, it keeps those in the lowest half of the range, or quarter, ...
+    """The hashes of a column's values. While there are too many, the range of hashes that are kept is halved.
 
-    So it is never wrong about a key, and only has no answer for some.
+    So it is never wrong about a key, but it has no answer for keys outside that range.
     """
 
     halvings: int = 0
@@ -51,14 +51,14 @@ class SeenKeys(Stored):
 
 class Lineage(Stored):
     rows: int | None = None
-    """Of its own run's training data."""
+    """The number of rows in this run's training data, without the earlier runs'."""
     files: list[str] = Field(default_factory=list)
     """The fingerprints of the files that it trained on, the newest run's first."""
     seen: dict[str, SeenKeys] = Field(default_factory=dict)
     """For the users' column and the items'."""
 
     def after(self, earlier: Self) -> Self:
-        """For a warm start."""
+        """This run's lineage, joined with that of the run that it was warm-started from."""
         seen = {
             column: keys.with_keys(before.keys, before.halvings) if (before := earlier.seen.get(column)) else keys
             for column, keys in self.seen.items()
@@ -68,7 +68,7 @@ class Lineage(Stored):
 
 
 def read_lineage(run: RunFolder) -> Lineage:
-    """Where none was recorded, the run's manifest still has its own files."""
+    """If the run has no lineage file, its manifest gives the files that the run itself trained on."""
     if (file := _file(run)).is_file():
         return checked(TypeAdapter(Lineage), _FORMAT.read(file), str(file))
     return Lineage(rows=sum(sum(each["groups"]) for each in run.files("train")), files=run.fingerprints())

@@ -1,4 +1,4 @@
-"""One live process at a time writes to a folder. A dead one's lock ends by itself."""
+"""One live process at a time writes to a folder. The lock of a dead process is released automatically."""
 
 import fcntl
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 LOCK = ".lock"
 LEASE = Format()
 _BEAT_SECONDS = 2.0
-_BEATS_MISSED_BY_THE_DEAD = 6
+_MOST_MISSED_BEATS = 6
 _LONGEST_LOOK_SECONDS = 0.5
 
 
@@ -38,7 +38,7 @@ def is_locked(folder: Location) -> bool:
     if not (found := (lock := folder / LOCK).info()).is_file:
         return False
     if folder.is_remote:
-        is_fresh = time.time() - found.mtime.timestamp() < _BEAT_SECONDS * _BEATS_MISSED_BY_THE_DEAD
+        is_fresh = time.time() - found.mtime.timestamp() < _BEAT_SECONDS * _MOST_MISSED_BEATS
         return is_fresh and bool(_holder(lock, lock.read_bytes()))
     with lock.reporting("be read"), open(lock.path, "rb") as file:
         return not _flock(file, fcntl.LOCK_SH)
@@ -68,7 +68,8 @@ def _flock(file: IO[bytes], kind: int) -> bool:
 def _lease(folder: Location, refusal: str) -> Iterator[Location]:
     """An object store has no locks. The holder keeps rewriting an object, and a newcomer watches it.
 
-    Every write of it is conditional, and no clocks are compared. A holder that was only paused finds another's name.
+    Every write of it is conditional, and no clocks are compared. A holder that was only paused finds the new holder's
+    name in the lease, and stops.
     """
     lock, me, released = folder / LOCK, f"{socket.gethostname()}-{uuid.uuid4().hex}", threading.Event()
 
@@ -96,7 +97,7 @@ def _once_free(lock: Location, refusal: str) -> bytes | None:
         return None
     if _holder(lock, seen := lock.read_bytes()):
         log.info("%s is locked. Waiting to see whether the process that locked it is still running.", lock.parent)
-        for _ in range(_BEATS_MISSED_BY_THE_DEAD):
+        for _ in range(_MOST_MISSED_BEATS):
             time.sleep(_BEAT_SECONDS)
             if not _holder(lock, now := lock.read_bytes()):
                 return now
@@ -112,7 +113,7 @@ def _confirm(lock: Location, me: str, refusal: str) -> bytes:
 
 
 def _naming(holder: str | None) -> bytes:
-    """Never the same twice, or neither a watcher nor `If-Match` would see a change."""
+    """A lease that names the holder. It differs each time, so that a watcher and `If-Match` both see a change."""
     return LEASE.encode({"holder": holder, "beat": time.monotonic_ns()}).encode()
 
 

@@ -1,4 +1,4 @@
-"""Importing a plug-in runs its code, and a run folder may be anyone's. So its word alone is not enough."""
+"""Importing a plug-in runs its code, and a run folder may come from anyone. So the user must allow each plug-in."""
 
 import os
 from importlib.metadata import entry_points
@@ -21,9 +21,9 @@ def require_allowed_plugins(stored: Job, run: Location) -> None:
     unknown = _plugins(stored) - _named_by_the_caller - {each.strip() for each in os.getenv(_VARIABLE, "").split(",")}
     if unknown and (unknown := unknown - {each.value for each in entry_points(group=_ENTRY_POINTS)}):
         raise UserError(
-            f"{run}: its model is built from {', '.join(sorted(unknown))}, and importing that runs its code. If you "
-            f"trust it, set {_VARIABLE}={','.join(sorted(_plugins(stored)))}, or register it as an entry point in "
-            f'the group "{_ENTRY_POINTS}".'
+            f"{run}: its model uses the plug-in {', '.join(sorted(unknown))}, and importing a plug-in runs its code. "
+            f"If you trust that code, set {_VARIABLE}={','.join(sorted(_plugins(stored)))}, or register it as an "
+            f'entry point in the group "{_ENTRY_POINTS}".'
         )
 
 

@@ -1,4 +1,4 @@
-"""A job's settings and data, with what it leaves out taken from its run, or else from the rows."""
+"""Completes a job: the settings that it leaves out come from its stored run, or else from the size of its data."""
 
 import logging
 from collections.abc import Collection

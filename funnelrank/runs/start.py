@@ -22,7 +22,7 @@ def plan_start(job: Job, data: Manifest, valid: Manifest | None) -> tuple[Encodi
         return *fit_with_sample(job, data), None
     source = RunFolder(locate(job.run.warm_start))
     if source.root.resolved() == locate(job.run.dir).resolved():
-        raise UserError("run.warm_start: is run.dir itself. Give each day's run a folder of its own.")
+        raise UserError("run.warm_start: is the same folder as run.dir. Give the new run another run.dir.")
     try:
         earlier, checkpoint = Earlier(source.job(), source.encoding()), source.checkpoints.best()
     except UserError as error:
@@ -39,8 +39,8 @@ def plan_start(job: Job, data: Manifest, valid: Manifest | None) -> tuple[Encodi
     for key in sorted(before.keys() & after.keys()):
         if before[key] != after[key]:
             raise UserError(
-                f"run.warm_start: {key} is a module of your own, whose input columns cannot be matched by name, and "
-                f"its features have changed: {listing(sorted(before[key] ^ after[key]))}. Undo that, or train "
+                f"run.warm_start: {key} is a plug-in module, whose input columns cannot be matched by name, and its "
+                f"features have changed: {listing(sorted(before[key] ^ after[key]))}. Undo that change, or train "
                 "without run.warm_start."
             )
     log.info("Warm start from %s.", checkpoint.folder)

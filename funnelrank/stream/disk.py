@@ -27,7 +27,7 @@ def mixed(
     offsets: list[list[int]] = [[] for _ in range(count)]
     sizes = [0] * count
     try:
-        with tempfile.TemporaryFile(prefix="funnelrank-") as file:  # it has no name, so not even a kill leaves it
+        with tempfile.TemporaryFile(prefix="funnelrank-") as file:  # it is gone even if the process is killed
             for number, window in enumerate(windows):
                 parts = min(max(len(window) // _FEWEST_ROWS_IN_A_PART, 1), count)
                 for part in range(parts):
@@ -45,8 +45,8 @@ def mixed(
                 start = max(start - size, 0)
     except OSError as error:
         raise Error(
-            f"data.train is shuffled through {tempfile.gettempdir()}, which failed: {error.strerror}. Set TMPDIR to a "
-            "disk with room for this worker's rows; or shuffle the log, and set data.shuffle_on_disk=false."
+            f"data.train could not be shuffled through {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a "
+            "disk with room for this worker's rows, or shuffle the log yourself and set data.shuffle_on_disk=false."
         ) from error
 
 

@@ -105,12 +105,12 @@ class Requests:
             raise UserError(
                 f'{where}: a value of "{self._column}" comes back after other rows, {again:,} time(s), but a listwise '
                 f'loss needs the rows of a request next to each other. Write the log with ORDER BY "{self._column}". '
-                "If those are different requests, give each a key of its own."
+                "If those are different requests, give each a different key."
             )
 
 
 def negative_share(job: Job, manifest: Manifest, task: int) -> float:
-    """Of all rows, those in requests where the task never happened."""
+    """The share of rows that are in requests where the task never happened."""
     reader = Encoder(NO_FEATURES, job.graph, request=job.data.request).reader(manifest)
     counts = [(is_negative(chunk, task).sum(), len(chunk)) for chunk in reader.read(choose_sample(reader).pieces)]
     return float(np.divide(*np.sum(counts, axis=0)))

@@ -89,7 +89,7 @@ def training_rows(
 
 
 def _parts(order: Order, lane: range, worker: range, left: int) -> tuple[int, int, int]:
-    """How many of a lane's filled slots are before a worker's, its own, and after them."""
+    """How many of a lane's filled slots come before the worker's slots, among them, and after them."""
     edges = (lane.start, max(worker.start, lane.start), min(worker.stop, lane.stop), lane.stop)
     start, first, last, stop = (order.filled(edge, left) for edge in edges)
     return first - start, last - first, stop - last

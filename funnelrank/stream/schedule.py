@@ -118,7 +118,7 @@ class Schedule:
 def choose_order(job: Job, manifest: Manifest, encoding: Encoding) -> Order:
     data, span = job.data, job.train.batch_size
     if data.order == "by_partition" and not manifest.partition_types:
-        raise UserError("data.order: by_partition needs Hive partitions, folders such as dt=2026-05-01.")
+        raise UserError("data.order: by_partition needs Hive partitions, which are folders such as dt=2026-05-01.")
     lanes = 1 if data.order == "as_written" else data.lanes or default_lanes(manifest, data.order, span)
     if request := listwise_column(job):
         Requests(manifest, request).require_adjacent()

@@ -59,7 +59,7 @@ def test_a_large_logs_vocabulary_leaves_under_a_hundredth_unknown(tmp_path, layo
 
 def test_a_category_that_no_vocabulary_covers_is_refused_unless_it_is_capped(tmp_path):
     log(tmp_path, shop=np.arange(200_000))
-    with pytest.raises(UserError, match=r"about 50\.0% of them would be unknown.* Use type: id"):
+    with pytest.raises(UserError, match=r"about 50\.0% of the column.s entries would be unknown.* Use type: id"):
         fit(tmp_path, {"shop": "category"})
     assert len(fit(tmp_path, {"shop": {"type": "category", "max_size": 1001}}).tables["shop"].values) == 1000
 

@@ -44,7 +44,7 @@ FAULTS = {
     "no header": (
         {"impressions": "39,Private\n50,State\n"},
         {"time": None},
-        r"line 1: holds numbers, and is no header",
+        r"line 1: holds numbers, so it is not a header",
     ),
     "only a header": ({"impressions": "shown_at,x\n"}, {}, r"has no rows"),
     "no file": ({}, {"events": "shown.csv"}, r"events: no files at"),

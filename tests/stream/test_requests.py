@@ -88,7 +88,7 @@ def test_requests_are_shuffled_and_batches_stay_near_their_size(tmp_path):
     ("requests", "files", "message"),
     [
         (np.arange(600) % 50, 1, r'0\.parquet: a value of "request" comes back after other rows, 550 time.*ORDER BY'),
-        (np.arange(600) // 3 % 100, 2, r'data\.train: a value of "request" comes back .* 100 time.*a key of its own'),
+        (np.arange(600) // 3 % 100, 2, r'data\.train: a value of "request" comes back .* 100 time.*a different key'),
         (np.zeros(10_001, int), 1, r'over 10,000 rows share one value of "request".*a narrower key'),
     ],
     ids=["interleaved", "in two files", "one key for all"],

@@ -25,7 +25,7 @@ def fit_counts(job: Job, encoding: Encoding, sample: Batch, share: float, earlie
     for feature in encoding.looked_up:
         if feature.name in sample.singles and not feature.is_derived and not job.features[feature.source].role:
             counted = _fit(feature, encoding, sample, share)
-            features[feature.name] = _carried_on(job, feature, encoding, counted, earlier) if earlier else counted
+            features[feature.name] = _after_warm_start(job, feature, encoding, counted, earlier) if earlier else counted
     had_counts = earlier and earlier.encoding.counts.features
     unit = earlier.encoding.counts.unit if earlier and had_counts else float(sample.weight.mean(dtype=np.float64))
     return Counts(features={name: each for name, each in features.items() if each}, tasks=sorted(job.tasks), unit=unit)
@@ -44,10 +44,10 @@ def _fit(feature: LookedUp, encoding: Encoding, sample: Batch, share: float) -> 
     return Counted(rows=buckets_for(distinct_in_all(counts, share)), value=place)
 
 
-def _carried_on(
+def _after_warm_start(
     job: Job, feature: LookedUp, encoding: Encoding, fitted: Counted | None, earlier: Earlier
 ) -> Counted | None:
-    """What was counted stays so. An embedding that has been learnt without damping stays without."""
+    """A feature that had counts keeps them. An embedding that was learnt without damping is not damped now."""
     if old := earlier.encoding.counts.features.get(feature.name):
         if feature.is_keyed:
             return old.model_copy(update={"rows": encoding.tables[feature.table].rows})

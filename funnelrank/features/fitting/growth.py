@@ -1,4 +1,4 @@
-"""Carries an earlier run's encoding on to new data, so that every row of its tables keeps its meaning."""
+"""Extends an earlier run's encoding to new data, so that every row of its tables keeps its meaning."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _FEWEST_ROWS_FOR_AN_ID = 3
 
 @dataclass(frozen=True)
 class Earlier:
-    """The job and the encoding of the run that a warm start goes on from."""
+    """The job and the encoding of the run that a warm start begins from."""
 
     job: Job
     encoding: Encoding
@@ -32,7 +32,7 @@ class Earlier:
         return {name: table.keys for name, table in self.encoding.tables.items() if not isinstance(table, Direct)}
 
     def typed(self, manifest: Manifest) -> Manifest:
-        """With each partition in the type that its table has learnt."""
+        """The manifest, with each partition column in the key type of its table."""
         keys = {each.name: getattr(self.encoding.tables[each.table], "keys", None) for each in self.encoding.looked_up}
         return manifest.with_partitions(text=[name for name in keys if keys[name] == "text"], numbers=keys)
 
@@ -69,8 +69,8 @@ class Earlier:
         was, now, about = self.job.features[old.source], job.features[fitted.source], f'feature "{old.name}"'
         for key in ("type", *fitted.fixed):
             require_same(about, key, getattr(was, key), getattr(now, key))
-        holds_on = now.role and now.serve_as is None and old.served is not None
-        return fitted.grown_from(old).model_copy(update={"served": old.served if holds_on else fitted.served})
+        keeps_served = now.role and now.serve_as is None and old.served is not None
+        return fitted.grown_from(old).model_copy(update={"served": old.served if keeps_served else fitted.served})
 
     def label_means(self, job: Job, fitted: dict[str, float]) -> dict[str, float]:
         """An amount's mean is the unit that its head has learnt to predict in."""
@@ -78,7 +78,7 @@ class Earlier:
         for name in kept:
             if (was := self.job.tasks[name].kind) != (now := job.tasks[name].kind):
                 raise UserError(
-                    f'run.warm_start: task "{name}" was of kind {was}, and is now {now}. Rename it, so that it '
+                    f'run.warm_start: task "{name}" was of kind {was}, and is now {now}. Rename the task, so that it '
                     "gets a new head."
                 )
         return fitted | {name: self.encoding.label_means[name] for name in kept}
@@ -95,8 +95,8 @@ def _grown_hashed(asked: KeyedTable, old: Hashed, new: Hashed, counts: KeyCounts
     rows = old.rows * min(-(-needed // old.rows), MOST_ROWS // old.rows)
     if asked.setting("buckets") not in (None, rows):
         raise UserError(
-            f'run.warm_start: table "{old.name}" had {old.rows:,} rows, and now has {new.rows:,}. It keeps what it has '
-            f"learnt only if it grows by a whole factor. Set buckets: {rows:_}, or leave buckets out."
+            f'run.warm_start: table "{old.name}" had {old.rows:,} rows, and now has {new.rows:,}. A table keeps its '
+            f"weights only if its new size is a multiple of the old one. Set buckets: {rows:_}, or leave buckets out."
         )
     return new.model_copy(update={"rows": rows})
 
@@ -107,12 +107,12 @@ def _grown_vocabulary(asked: KeyedTable, old: Vocabulary, new: Vocabulary, count
     values = [*old.values, *(value for value in new.values if value not in known)]
     rows = asked.setting("max_size") or (old.rows if len(values) < old.rows else rows_with_room(len(values)))
     grown = new.model_copy(update={"rows": rows, "values": values[: rows - 1]})
-    # Against a vocabulary of the same size that is fitted anew, since a capped one always leaves a tail out.
+    # A capped vocabulary always leaves rare values out, so the loss is measured against a new one of the same size.
     unknown = counts.counts[grown.rows_of(old.name, counts.values) == UNKNOWN].sum() / max(counts.total, 1)
     if rows < old.rows or unknown - counts.share_beyond(len(new.values)) > MOST_UNKNOWN:
         needed = len(old.values) + int((old.rows_of(old.name, counts.values) == UNKNOWN).sum()) + 1
         raise UserError(
-            f'run.warm_start: table "{old.name}" has max_size {rows:,}, which leaves no room for its earlier rows and '
-            f"its new values. Raise max_size to {max(needed, old.rows):,} or more, or leave it out."
+            f'run.warm_start: table "{old.name}" has max_size {rows:,}, which is too small for its earlier rows and '
+            f"its new values together. Raise max_size to {max(needed, old.rows):,} or more, or leave max_size out."
         )
     return grown

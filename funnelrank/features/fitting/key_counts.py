@@ -27,7 +27,7 @@ class KeyCounts:
 
     @property
     def unseen_share(self) -> float:
-        """Of all the data's keys, about this share has values that the sample lacks.
+        """The estimated share of all the data's keys whose values are not in the sample.
 
         Good and Turing take it to be the share that would go unseen if one row were left out. Where row groups were
         passed over, a whole group is left out, since the log may be sorted by this key.
@@ -38,12 +38,13 @@ class KeyCounts:
         return float(self.counts[alone].sum() / max(self.total, 1) * (1 - self.sample.share))
 
     def share_beyond(self, values: int) -> float:
-        """Of the sampled keys, those that are not among the commonest `values`."""
+        """The share of the sampled keys that are not among the commonest `values`."""
         return float((self.total - self.counts[:values].sum()) / max(self.total, 1))
 
     @property
     def distinct(self) -> int:
-        """In all the data. As far as the log is sorted by this key, each row group has values of its own."""
+        """The estimated number of distinct keys in all the data. As far as the log is sorted by this key, each row
+        group has values of its own."""
         repeated = self.groups[self.counts > 1]
         sortedness = float(np.mean(repeated == 1)) if len(repeated) else 0.0
         if_sorted = distinct_in_all(self.counts, self.sample.share_within) / self.sample.share_of_groups

@@ -61,8 +61,8 @@ class KeyedTable:
         if not is_capped and (unknown := max(counts.share_beyond(len(values)), counts.unseen_share)) > MOST_UNKNOWN:
             raise UserError(
                 f'features.{first.source}: "{first.name}" has too many values for a category. With a vocabulary of '
-                f"{len(values):,}, about {unknown:.1%} of them would be unknown, and never be learnt. Use type: id; or "
-                "set max_size, to keep only the commonest."
+                f"{len(values):,}, about {unknown:.1%} of the column's entries would be unknown values. Use type: id, "
+                "or set max_size to keep only the most common values."
             )
         rows = stated or rows_with_room(len(values))
         return Vocabulary(**named, rows=rows, values=plain_keys(first.source, first.name, values)), counts
@@ -76,7 +76,8 @@ class KeyedTable:
         return count_keys(keys(), sample)
 
     def _count_again(self, manifest: Manifest) -> KeyCounts:
-        """A partition's value costs nothing to read, so there every row group is."""
+        """Counts on a larger sample. A partition column costs nothing to read, so for one every row group is
+        counted."""
         sample = sample_of(self.columns, {self.name: self.keys}, manifest, _SECOND_SAMPLE)
         if all(column.name.lower() in manifest.partition_types for column in self.columns):
             sample = Sample(sample.reader, manifest.pieces(), sample.share)
@@ -84,5 +85,5 @@ class KeyedTable:
 
 
 def rows_with_room(values: int) -> int:
-    """For the unknown row, and as many values again."""
+    """A vocabulary's size: the unknown row, the values, and room for as many again."""
     return max(2 * values + 1, _FEWEST_ROWS)

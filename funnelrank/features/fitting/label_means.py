@@ -60,7 +60,7 @@ def _require_two_values(job: Job, name: str, values: np.ndarray, sampled: int, m
     found = f"only the label {values[0]:g}" if len(values) else "no labelled row"
     cure = f'Check column "{label.column}" and the settings under tasks.{name}.'
     if len(values) and values[0] and label.missing is None:
-        cure += f" If null means that it did not happen, use label: {{column: {label.column}, missing: 0}}."
+        cure += f" If null means that the event did not happen, use label: {{column: {label.column}, missing: 0}}."
     rows = f"{sampled:,} {'sampled ' * (sampled < manifest.rows)}rows"
     raise UserError(f'task "{name}" has {found} in {rows} of data.train, so it has nothing to learn. {cure}')
 
@@ -80,8 +80,8 @@ def _refuse_huge_amounts(
     if count or places:
         rest, shown = amounts[count:], places or [f"{amount:,.10g}" for amount in amounts[:count]]
         raise UserError(
-            f'task "{name}": a few rows hold most of the sum of "{column}", so every prediction would be far too high: '
-            f"{listing(shown)}. The median amount is {np.median(rest):,.3g}. Mend those rows, or use label: "
+            f'task "{name}": a few rows hold most of the sum of "{column}", so every prediction would be far too '
+            f"high: {listing(shown)}. The median amount is {np.median(rest):,.3g}. Fix those rows, or use label: "
             f"{{column: {column}, clip: [0, {float(f'{rest[0]:.2g}'):.10g}]}}."
         )
 

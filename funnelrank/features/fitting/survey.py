@@ -28,7 +28,7 @@ def feature_columns(job: Job, manifest: Manifest) -> list[FeatureColumn]:
             for name in matched:
                 if owners.setdefault(name, source) != source:
                     raise UserError(
-                        f'features.{source}.columns: matches "{name}", as features.{owners[name]} does. '
+                        f'features.{source}.columns: matches "{name}", which features.{owners[name]} also reads. '
                         "Narrow the pattern."
                     )
     if len(owners) > MAX_FEATURES:
@@ -48,7 +48,7 @@ def feature_columns(job: Job, manifest: Manifest) -> list[FeatureColumn]:
 def key_kinds(columns: list[FeatureColumn], manifest: Manifest, known: Mapping[str, KeyKind]) -> dict[str, KeyKind]:
     """Whether each keyed table takes integers or text. All its columns must agree, in every file.
 
-    A text that is cut into keys goes by the table's other columns. Where no column tells, `known` may.
+    Text that is split into keys takes the kind of the table's other columns. If no column decides, `known` does.
     """
     first: dict[str, tuple[KeyKind, str, str]] = {}
     keyed = [column for column in columns if column.type.is_keyed]
@@ -59,8 +59,8 @@ def key_kinds(columns: list[FeatureColumn], manifest: Manifest, known: Mapping[s
                 kind = key_kind(column.name, item_type(stored))
             if kind and (seen := first.setdefault(column.table, (kind, column.name, path)))[0] != kind:
                 raise UserError(
-                    f'{path}: column "{column.name}" holds {kind}, but "{seen[1]}" in {seen[2]} holds {seen[0]}, '
-                    f'and both feed table "{column.table}". Write them in one type.'
+                    f'{path}: column "{column.name}" holds {kind}, but "{seen[1]}" in {seen[2]} holds {seen[0]}, and '
+                    f'both feed table "{column.table}". Write both in the same type.'
                 )
     kinds: dict[str, KeyKind] = {column.table: "text" if column in cut else "integers" for column in keyed}
     kinds |= {table: kind for table, kind in known.items() if table in kinds}

@@ -99,7 +99,7 @@ class FeatureType(Stored):
 
     @property
     def columns(self) -> list[str]:
-        """Those that it reads."""
+        """The columns that the feature reads."""
         return [self.name]
 
     @property
@@ -133,7 +133,7 @@ class FeatureType(Stored):
         raise NotImplementedError
 
     def grown_from(self, old: Self) -> Self:
-        """For a warm start, where this was fitted to the new data."""
+        """For a warm start: this feature, which was fitted to the new data, with the `learnt` fields of `old`."""
         return self.model_copy(update={key: getattr(old, key) for key in self.learnt})
 
 
@@ -149,7 +149,7 @@ class LookedUp(FeatureType):
 
     @property
     def table_rows(self) -> int:
-        """Of its own table, unless it `is_keyed`."""
+        """The number of rows in the feature's own table. It does not apply if the feature `is_keyed`."""
         raise NotImplementedError
 
     def grown_from(self, old: Self) -> Self:
@@ -172,7 +172,7 @@ def value_columns(features: Sequence[FeatureType]) -> dict[str, slice]:
 def require_same(about: str, key: str, old: Any, new: Any) -> None:
     if old != new:
         raise UserError(
-            f"run.warm_start: {about} had {key} {old}, and now has {new}. What it has learnt would not keep its "
-            "meaning. Undo the change; or leave the feature out of one run, and add it to the next; or train "
-            "without run.warm_start."
+            f"run.warm_start: {about} had {key} {old}, and now has {new}. Its weights cannot be reused. Undo the "
+            "change, or train without run.warm_start. To reset only this feature, leave it out of one run and add it "
+            "to the next."
         )

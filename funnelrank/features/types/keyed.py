@@ -38,7 +38,8 @@ class Keyed(LookedUp):
         if may_be_padded and (found := find_padding(lengths, lists.flatten())) is not None:
             raise UserError(
                 f'features.{column.source}: the lists in "{column.name}" are padded with {found!r}, which would be '
-                f"read as an item. Add pad: {json.dumps(found)} to the feature; or pad: false, if it is an item."
+                f"read as an item. Add pad: {json.dumps(found)} to the feature, or pad: false if that value is a real "
+                "item."
             )
         return {**column.names, "table": column.table, "split": column.feature.split, "pad": _pad_of(column)}
 
@@ -77,6 +78,8 @@ def _unpadded(name: str, keys: pa.Array, pad: Scalar | None, kind: KeyKind) -> p
     if pad is None:
         return keys
     if kind == "integers" and not (isinstance(pad, int | float) and pad == int(pad)):
-        raise BadColumn(f'column "{name}" holds integers, which never equal its pad, {pad!r}. Write an integer.')
+        raise BadColumn(
+            f'column "{name}" holds integers, which never equal its pad value, {pad!r}. Set pad to an integer.'
+        )
     key = (int(pad) + 2**63) % 2**64 - 2**63 if kind == "integers" else str(pad).encode()
     return pc.if_else(pc.equal(keys, pa.scalar(key, keys.type)), None, keys)

@@ -76,5 +76,8 @@ def _served(column: FeatureColumn, keys: pa.ChunkedArray, table: Table) -> Any:
     fits = isinstance(served, str if table.keys == "text" else int)
     if not fits or (isinstance(table, Vocabulary) and served not in table.values):
         held = plain_keys(column.source, column.name, seen[:10])
-        raise UserError(f"features.{column.source}.serve_as: {served!r} is not in the training data. It holds {held}.")
+        raise UserError(
+            f"features.{column.source}.serve_as: {served!r} is not in the training data. The most common values are "
+            f"{held}."
+        )
     return int(served) if isinstance(served, bool) else served

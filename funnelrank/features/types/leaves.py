@@ -45,7 +45,7 @@ class Leaves(LookedUp):
         assert spec.task and spec.depth and rows is not None
         inputs, task = _inputs(column, evidence), job.graph.index(spec.task)
         if not len(rows := rows.take(np.flatnonzero(~np.isnan(rows.own[:, task])))):
-            raise UserError(f'features.{name}.task: no sampled row counts for "{spec.task}". Name another task.')
+            raise UserError(f'features.{name}.task: no sampled row has a label for "{spec.task}". Name another task.')
         values = value_columns(evidence.features)
         others = {
             each: Encoded(rows.ids[rows.singles[each]], rows.numbers[values[each]] if each in values else None)
@@ -79,7 +79,7 @@ class Leaves(LookedUp):
         if lost := set(old.inputs) - set(self.inputs):
             raise UserError(
                 f'run.warm_start: the trees of feature "{self.name}" split on {listing(sorted(lost))}, which the job '
-                "no longer gives them. Put that back, or rename the feature so that new trees are fitted."
+                "no longer has as inputs. Restore those inputs, or rename the feature so that new trees are fitted."
             )
         return super().grown_from(old)
 

@@ -50,7 +50,9 @@ class Number(LookedUp):
         numbers = numbers[np.isfinite(numbers)]
         centre, scale = _fit_scale(numbers)
         if isinstance(feature.serve_as, str):
-            raise UserError(f"features.{column.source}.serve_as: must be a number, as the feature is.")
+            raise UserError(
+                f"features.{column.source}.serve_as: must be a number, because the feature has type: number."
+            )
         served = float(centre if feature.serve_as is None else feature.serve_as) if feature.role else None
         edges, is_time = fit_edges(numbers, feature.bins or 0), evidence.manifest.holds_times(column.name)
         seen = (float(numbers.min()), float(numbers.max())) if len(numbers) else None

@@ -53,7 +53,7 @@ def terms(name: str, column: pa.Array) -> Lists:
     text = as_text(name, column).fill_null("")
     if (longest := pc.max(pc.binary_length(text)).as_py() or 0) > MAX_TEXT_BYTES:
         raise BadColumn(
-            f'column "{name}" holds a text of {longest:,} bytes, and the limit is {MAX_TEXT_BYTES:,}. Cut it shorter.'
+            f'column "{name}" holds a text of {longest:,} bytes, and the limit is {MAX_TEXT_BYTES:,}. Shorten the text.'
         )
     text = pc.utf8_lower(pc.utf8_normalize(text, "NFKD"))
     for pattern, replacement in _REWRITES:

@@ -44,7 +44,9 @@ class Vector(FeatureType):
         vectors = evidence.values[column.name]
         lengths = by_frequency(pc.list_value_length(vectors)).to_pylist()
         if not (length := column.feature.length or next(filter(None, lengths), None)):
-            raise UserError(f"features.{column.source}: the sampled rows hold no vector. State its `length`.")
+            raise UserError(
+                f"features.{column.source}: the sampled rows hold no vector. Set the `length` of this feature."
+            )
         whole = pc.list_flatten(vectors.filter(pc.equal(pc.list_value_length(vectors), length)))
         sizes, lows, highs = np.array([_extent(each) for each in whole.to_numpy().reshape(-1, length).T]).T
         # An element in a larger unit gets its own scale. One that hardly varies is not magnified.

@@ -1,4 +1,4 @@
-"""Data that is not all there yet."""
+"""Finds data that is incomplete, or is still being written."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -11,11 +11,11 @@ SCRATCH = "_temporary"
 
 
 def refuse_gaps(key: str, gaps: Mapping[str, Collection[str]]) -> None:
-    """`gaps` has the places under what is wrong with them."""
+    """`gaps` maps the description of each problem to the paths that have it."""
     if found := [f"{fault}: {listing(places)}." for fault, places in gaps.items() if places]:
         raise UserError(
-            f"{key}: the data is incomplete. {' '.join(found)} Wait for its writer, or leave these out. To read "
-            "what is there, write the source as {path: PATH, allow_gaps: true}."
+            f"{key}: the data is incomplete. {' '.join(found)} Wait until the data is written, or leave these parts "
+            f"out. To read it as it is, write the source as {{path: PATH, allow_gaps: true}}."
         )
 
 

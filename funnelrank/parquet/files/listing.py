@@ -57,7 +57,7 @@ def list_files(sources: Sequence[Source], key: str, pool: Executor) -> list[List
 
 
 def would_list(source: Source, file: Location) -> bool:
-    """Whether the source's paths take in a file, which need not exist yet. Its `where` may be another next time."""
+    """Whether the source's paths include a file, which need not exist yet. `where` is ignored, since it may change."""
     for path in source.path:
         root, pattern = _split_glob(locate(path))
         for top, place in ((str(root), str(file)), (root.resolved(), file.resolved())):
@@ -74,12 +74,12 @@ def _list(
     writing.empty += [entry.path for entry in found if not entry.size and entry.extension == "parquet"]
     if not (files := [ListedFile(replace(root, path=entry.path), entry.size) for entry in found if entry.size]):
         cure = f"Check the path and {key}.where." if where else "Check the path."
-        raise UserError(f"{key}: no files {'that hold bytes ' * bool(found)}at {root}. {cure}")
+        raise UserError(f"{key}: no {'non-empty ' * bool(found)}files at {root}. {cure}")
     for folder in {file.location.parent.path: file.location.parent for file in files}.values():
         partition = partition_of(folder.path)
         for column in sorted(where.keys() - partition.keys()):
             raise UserError(
-                f'{key}.where: {folder} is in no partition "{column}"; `where` picks folders named '
+                f'{key}.where: {folder} has no partition "{column}" in its path. `where` selects folders named '
                 f"{column}=VALUE. {nearest(column, partition)}"
             )
     return files
@@ -145,7 +145,7 @@ def _below(names: Iterable[str], pattern: list[str]) -> list[list[str]]:
 
 
 def _after(name: str, pattern: list[str]) -> list[list[str]]:
-    """Each way in which the pattern can go on below `name`. An empty pattern takes everything."""
+    """Each pattern that is left to match below `name`. An empty pattern matches everything."""
     if not pattern or pattern == ["**"]:
         return [[]]
     if pattern[0] == "**":

@@ -57,7 +57,9 @@ def find_header(file: Location, expected: Collection[str] = ()) -> Header:
     header = max(candidates, key=lambda candidate: candidate[0])[1]
     names = {name.lower() for name in header.names}
     if not wanted & names and any(re.fullmatch(r"-?[0-9.]+", name) for name in names):
-        raise UserError(f"{file}, line {header.line}: holds numbers, and is no header. Add a line of column names.")
+        raise UserError(
+            f"{file}, line {header.line}: holds numbers, so it is not a header. Add a line of column names."
+        )
     for name, count in Counter(name.lower() for name in header.names if name).items():
         if count > 1:
             raise UserError(f'{file}, line {header.line}: the header has "{name}" twice. Give each column one name.')
@@ -86,10 +88,7 @@ def how_to_convert(file: Location) -> str:
     times = (name for pattern in _TIME_NAMES for name in names if re.search(pattern, name, re.I))
     time = next((f"time: {inline(name)}" for name in times), "# time: COLUMN")
     return (
-        f"{file}: is {kind}, and only Parquet is read. If it is not data, move it away. Otherwise save this as "
-        "recipe.yaml, and run `funnelrank prepare recipe.yaml`:\n\n"
-        f"events: {inline(str(file))}\n"
-        f"{time}  # when each row happened; without it, rows are held out at random\n"
-        "split: {valid: 0.1, test: 0.1}\n"
-        "out: logs"
+        f"{file}: is {kind}, and only Parquet is read. If it is not data, move it away. To convert it, save these "
+        f"lines as recipe.yaml and run `funnelrank prepare recipe.yaml`:\n\nevents: {inline(str(file))}\n{time}  # "
+        f"when each row happened; without it, rows are held out at random\nsplit: {{valid: 0.1, test: 0.1}}\nout: logs"
     )
