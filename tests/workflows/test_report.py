@@ -71,7 +71,7 @@ def test_a_browser_shows_every_part_and_names_stay_text(trained, browser):
     clicks, buys = (sum(valid[column].to_pylist()) for column in ("click", "buy"))
     second_step = page.locator(".funnel li li .task").first.inner_text()
     assert second_step.startswith(TASK)
-    assert f"{clicks} rows" in second_step and f"happen: {buys}" in second_step
+    assert f"{clicks} rows" in second_step and f"positive: {buys}" in second_step
     assert "ndcg@10" in second_step
     new = sum(valid["user"].to_numpy() >= 40)
     by_user = page.locator("figure", has_text=f"user: new in {new / 1280:.1%} of the rows").inner_text()
