@@ -45,7 +45,7 @@ lint: $(VENV)
 
 # The manual as a searchable site, in site/. A broken link is an error.
 docs: $(VENV)
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 install: $(VENV)
 

@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither process is left alone with one at the end."""
-    longest = ("test_ray.py", "test_real_data.py", "test_step.py", "test_survival.py")
+    longest = ("test_guides.py", "test_ray.py", "test_real_data.py", "test_step.py", "test_survival.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 
