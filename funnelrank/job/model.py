@@ -40,7 +40,7 @@ def _one_of_or_plugin(*kinds: str) -> AfterValidator:
 class _Network(Section):
     kind: str
     options: dict[str, JsonValue] | None = None
-    """Keyword arguments for a plug-in class."""
+    """Keyword arguments for a custom module."""
 
     @property
     def is_plugin(self) -> bool:
@@ -49,13 +49,13 @@ class _Network(Section):
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         if self.options is not None and not self.is_plugin:
-            raise Mistake("options", "would be ignored: they are arguments for a plug-in class. Remove them.")
+            raise Mistake("options", "would be ignored: they are arguments for a custom module. Remove them.")
         return self
 
 
 class Tower(_Network):
     kind: Annotated[str, _one_of_or_plugin("mlp")] = "mlp"
-    """`mlp`, or a plug-in: your own PyTorch module, named as `package.module:Class`."""
+    """`mlp`, or a custom PyTorch module (a plug-in), named as `package.module:Class`."""
 
 
 class Expert(_Network):
@@ -64,8 +64,8 @@ class Expert(_Network):
 
     kind: Annotated[str, _one_of_or_plugin("mlp", "cross", "din", "transformer")] = "mlp"
     """`mlp` is a plain network. `cross` puts two DCN-v2 cross layers before the MLP. `din` and `transformer` also read
-    the histories through their own encoder. `package.module:Class` names a plug-in. This applies to the first level;
-    above it, every expert is an MLP."""
+    the histories through their own encoder. `package.module:Class` names a custom module. This applies to the first
+    level; above it, every expert is an MLP."""
     name: Name | None = None
     """The name under which the expert's weights are stored and seeded. Default: the kind and a number, such as
     `mlp1`."""
@@ -166,7 +166,7 @@ class Model(Section):
         self._settle(
             {} if self.tower.is_plugin else {"tower_layers": layers},
             {"tower_layers"},
-            lambda _: "the tower is a plug-in",
+            lambda _: "the tower is a custom module",
         )
         if self.dropout and not (self.expert_layers or self.tower_layers):
             raise Mistake("dropout", "would be ignored: there are no expert_layers or tower_layers. Remove it.")

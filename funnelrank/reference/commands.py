@@ -19,7 +19,7 @@ Data, runs, bundles and outputs can also be `s3://` URIs.
 """
 _VARIABLES = {
     "`FUNNELRANK_TOKEN`": "The token that callers of `serve` must send. `--token-file` takes precedence.",
-    "`FUNNELRANK_PLUGINS`": "The plug-in classes that a stored run may import, as `package.module:Class`, separated by "
+    "`FUNNELRANK_PLUGINS`": "The custom modules that a stored run may import, as `package.module:Class`, separated by "
     "commas. See [Storage](storage.md).",
     "`AWS_ENDPOINT_URL_S3`, `AWS_ENDPOINT_URL`": "The address of an S3 store other than AWS. Credentials come from "
     "the usual AWS variables and files.",
@@ -45,6 +45,7 @@ def commands_page() -> Iterator[str]:
     yield "## Exit codes"
     codes = ([str(each.exit_code), inspect.getdoc(each) or ""] for each in EXCEPTIONS)
     yield table(["Code", "Meaning"], [["0", "The command succeeded."], *codes])
+    yield "`compare --gate` also exits with 1 if it rejects the new model."
     yield "## Environment variables"
     yield table(["Variable", "Meaning"], _VARIABLES.items())
 

@@ -49,7 +49,8 @@ def python_page() -> Iterator[str]:
             yield from _entry(f"Scorer.{name}", f"{owner}.{name}", getattr(funnelrank.Scorer, name))
     yield "## Exceptions"
     rows = (
-        [f"`funnelrank.{each.__name__}`", f"`{each.__base__.__name__}`", _summary(each.__name__)] for each in EXCEPTIONS
+        [f"`funnelrank.{each.__name__}`", f"`{each.__mro__[1].__name__}`", _summary(each.__name__)]
+        for each in EXCEPTIONS
     )
     yield table(["Exception", "Base class", "When it is raised"], rows)
 

@@ -175,4 +175,4 @@ def _converted(name: str, series: Any) -> pa.Array | pa.ChunkedArray:
     try:
         return series.to_arrow() if hasattr(series, "to_arrow") else pa.array(series)
     except (pa.ArrowException, OverflowError) as error:
-        raise BadColumn(f'column "{name}" has no one type that Arrow knows: {error}. Cast it.') from error
+        raise BadColumn(f'column "{name}" cannot be converted to a single Arrow type: {error}. Cast it.') from error

@@ -204,7 +204,7 @@ def test_a_held_out_share_is_measured_on_and_not_learnt_from(tmp_path, caplog, k
     write(changed(funnel(2000), item=np.arange(2000)), tmp_path / "train/0.parquet")
     job = small_job(tmp_path, tasks=CLICK, features={"item": "id"}, data={"valid": 0.25})
     result = funnelrank.baseline(job, kind=kind)
-    assert result["rows"] == pytest.approx(500, abs=50) and "flatter" not in caplog.text
+    assert result["rows"] == pytest.approx(500, abs=50) and "shares files" not in caplog.text
     assert result["tasks"]["click"]["auc"] == pytest.approx(0.5, abs=0.08)
 
 
