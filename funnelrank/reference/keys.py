@@ -76,7 +76,7 @@ class _Tables:
             return [self._link(schema["$ref"].rpartition("/")[2])]
         if values := schema.get("enum") or ([schema["const"]] if "const" in schema else None):
             return [", ".join(f"`{each}`" for each in values)]
-        if isinstance(kind := schema.get("format", schema["type"]), list):
+        if isinstance(kind := schema.get("format") or schema["type"], list):
             return [_TYPES.get(each) or each for each in kind]
         if isinstance(inside := schema.get("items") or schema.get("additionalProperties"), dict):
             forms = self._forms(inside)
