@@ -67,7 +67,7 @@ def test_a_run_keeps_the_settings_that_its_job_leaves_out(folder, caplog):
     with caplog.at_level(logging.INFO, "funnelrank"):
         caplog.clear()
         assert funnelrank.train(job | {"train": {"epochs": 3}})["steps"] == 30
-    (line,) = (each for each in caplog.messages if "keeps its own" in each)
+    (line,) = (each for each in caplog.messages if "resumes with its stored values" in each)
     assert "train.batch_size=64, train.optimizer.lr=0.001, train.balance.kind=dwa" in line and "epochs" not in line
     assert largest_difference(*(stored_tensors(folder / run) for run in ("run", "unbroken"))) == 0
 
