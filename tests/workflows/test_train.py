@@ -59,7 +59,7 @@ def test_a_run_keeps_the_settings_that_its_job_leaves_out(folder, caplog):
     own = ["train.optimizer.lr=0.001", "embeddings.optimizer=sgd", "train.balance={kind: dwa, window_steps: 3}"]
     funnelrank.train(job, [*own, "train.epochs=3", f"run.dir={folder}/unbroken"])
     funnelrank.train(job, own)
-    with pytest.raises(UserError, match=r"job:\n  train.optimizer.lr: was 0\.001, is now 0\.003\nUse"):
+    with pytest.raises(UserError, match=r"are:\n  train.optimizer.lr: was 0\.001, is now 0\.003\nUse"):
         funnelrank.train(job, ["train.optimizer.lr=0.003"])
     with pytest.raises(UserError, match=r"kind: was dwa, is now fixed"):
         funnelrank.train(job, ["train.balance=fixed"])
@@ -168,7 +168,7 @@ def test_a_task_with_one_class_in_held_out_rows_has_a_null_auc_and_a_warning(fol
         funnelrank.train(job)
         never = funnelrank.evaluate(folder / "run", folder / "valid")["tasks"]["never"]
     assert (never["auc"], never["calibration"]) == (None, None)
-    assert 'task "never" has one class' in caplog.text
+    assert 'task "never" has only one class' in caplog.text
 
 
 @pytest.mark.parametrize(
