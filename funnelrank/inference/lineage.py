@@ -20,7 +20,7 @@ def record_lineage(setup: Setup, team: Team) -> None:
         seen = {column: seen[column].with_keys(each.keys, each.halvings) for column, each in theirs.items()}
 
     def write() -> None:
-        lineage = Lineage(rows=setup.train.rows, files=[each.fingerprint for each in setup.train.files], seen=seen)
+        lineage = Lineage(rows=setup.train.rows, files=setup.train.fingerprints, seen=seen)
         if setup.warm_start:
             earlier = RunFolder(setup.warm_start.checkpoint.folder.parent.parent)
             lineage = lineage.after(read_lineage(earlier))

@@ -48,10 +48,10 @@ def _check_labels(job: Job, train: Manifest, valid: Manifest | None, report: _Re
         report.funnel, report.data["train"]["sampled"] = funnel.count_funnel(job, sample), len(sample)
         report.findings += funnel.orphans(job, report.funnel)
         if valid:
-            sample = measuring_encoder(job, NO_FEATURES, valid).sample(valid)
-            report.data["valid"]["sampled"] = len(sample)
-            report.findings += funnel.one_class(job, sample, len(sample) == valid.rows)
-        label_statistics(job, train)
+            held_out = measuring_encoder(job, NO_FEATURES, valid).sample(valid)
+            report.data["valid"]["sampled"] = len(held_out)
+            report.findings += funnel.one_class(job, held_out, len(held_out) == valid.rows)
+        label_statistics(job, train, sample)  # for the errors that it raises
         return True
     return False
 
