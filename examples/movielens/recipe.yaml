@@ -6,6 +6,6 @@ join:
     by: movie_id
     columns: [Action, "Children's", Comedy, Drama, Horror, Romance, Sci-Fi]
 histories:
-  movie_ratings: {of: rating, by: movie_id, length: 100}
+  movie_ratings: {of: rating, by: movie_id, length: 100, delay: 0s}
 split: {valid: 0.1, test: 0.1}
 out: data/movielens

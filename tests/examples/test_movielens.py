@@ -1,12 +1,14 @@
 """The example's own commands, on the real tables."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
 
+from tests.docs.pages import FENCE, ROOT
+from tests.docs.reader import funnelrank
 from tests.server.client import serving
-from tests.test_docs import FENCE, ROOT, command
 
 
 @pytest.mark.slow
@@ -21,11 +23,12 @@ def test_from_three_raw_tables_to_a_served_score_that_beats_popularity(tmp_path,
     _, (_, steps), _ = FENCE.findall(Path("examples/movielens/README.md").read_text())
     ndcg = {}
     for line in steps.splitlines():
-        if (verb := line.split()[1]) in ("evaluate", "baseline"):
-            printed = command(f"{line} --json")
+        words = shlex.split(line)[1:]
+        if (verb := words[0]) in ("evaluate", "baseline"):
+            printed = funnelrank([*words, "--json"])
             ndcg[verb] = json.loads(printed[printed.index("{") :])["tasks"]["rating_4"]["ndcg@10"]
         else:
-            command(line)
+            funnelrank(words)
     assert ndcg["evaluate"] > ndcg["baseline"] > 0.8
     with serving("data/bundle", tmp_path) as server:
         server.until(lambda: server.call("/readyz")[0] == 200)

@@ -126,7 +126,7 @@ def test_an_alert_fires_when_it_should_and_only_then_and_the_manual_has_it(name,
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
     code, said = promtool("test", "rules", tmp_path / "test.yaml")
     assert code == 0, said
-    manual = ROOT / ("docs/server.md" if "Serving" in name else "docs/operations.md")
+    manual = ROOT / "docs/reference/monitoring.md"
     assert ALERTS[name]["annotations"]["action"] and f"`{name}`" in manual.read_text()
 
 

@@ -133,5 +133,7 @@ def test_it_prints_the_share_with_no_match_and_what_was_credited():
 
 
 def test_the_manuals_recipe_loads():
-    (recipe,) = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/prepare.md").read_text(), re.DOTALL)
+    (recipe,) = re.findall(
+        r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/prepare.md").read_text(), re.DOTALL
+    )
     assert load(Recipe, syntax.parse(recipe), []).outcomes["order"].within == timedelta(days=7)

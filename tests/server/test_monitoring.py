@@ -28,4 +28,4 @@ def test_the_dashboards_row_and_the_alerts_read_what_a_server_gives_and_the_manu
         for query in (*queries, *series):
             found = scraper.query(query)
             assert found and all(math.isfinite(value) for _, value in found), query
-    assert [name for name in METRICS if f"`{name}`" not in (ROOT / "docs/server.md").read_text()] == []
+    assert [name for name in METRICS if f"`{name}`" not in (ROOT / "docs/reference/monitoring.md").read_text()] == []

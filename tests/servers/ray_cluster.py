@@ -90,26 +90,28 @@ class Cluster:
 
 
 @contextmanager
-def ray_cluster(env: dict[str, str], sizes: Sequence[tuple[int, int]] = ((2, 0), (2, 0))) -> Iterator[Cluster]:
-    """Two nodes, each with its CPUs and logical GPUs and one `slot`, and with `env` added to their environment."""
-    with ExitStack() as stack:
-        # Ray keeps Unix sockets in here, and their paths hold about 100 bytes.
-        home = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
-        folder = Path(stack.enter_context(home))
+def ray_home() -> Iterator[dict[str, str]]:
+    """The variables that keep Ray on loopback, with its files in a temporary HOME."""
+    # Ray keeps Unix sockets in here, and their paths hold about 100 bytes.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
         # Without this file the head asks cloud metadata addresses, even with usage statistics off.
-        (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-
-        gcs, dashboard = free_ports(2)
-        shared = inherited_env() | STAY_ON_LOOPBACK
-        shared |= {
-            "HOME": str(folder),
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        yield STAY_ON_LOOPBACK | {
+            "HOME": folder,
             "PATH": os.pathsep.join([str(BIN), os.environ.get("PATH", os.defpath)]),
             "PYTHONUNBUFFERED": "1",
             "RAY_worker_niceness": "0",  # Or any other test starves the workers.
-            "RAY_TMPDIR": str(folder),
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_TMPDIR": folder,
         }
+
+
+@contextmanager
+def ray_cluster(env: dict[str, str], sizes: Sequence[tuple[int, int]] = ((2, 0), (2, 0))) -> Iterator[Cluster]:
+    """Two nodes, each with its CPUs and logical GPUs and one `slot`, and with `env` added to their environment."""
+    with ExitStack() as stack:
+        shared = inherited_env() | stack.enter_context(ray_home())
+        shared |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        folder, (gcs, dashboard) = Path(shared["HOME"]), free_ports(2)
         addresses = {
             "RAY_ADDRESS": f"{LOOPBACK}:{gcs}",
             "RAY_API_SERVER_ADDRESS": f"http://{LOOPBACK}:{dashboard}",

@@ -118,7 +118,7 @@ def test_every_query_of_the_dashboard_returns_data_and_every_metric_is_shown_and
         assert found and all(math.isfinite(value) for _, value in found), query
     metric, label = re.fullmatch(r"label_values\((.*), (.*)\)", dashboard["templating"]["list"][1]["query"]).groups()
     assert [labels[label] for labels, _ in live.server.query(metric, live.ended)] == [str(live.run)]
-    used, manual = str([queries, ALERTS]), (ROOT / "docs/operations.md").read_text()
+    used, manual = str([queries, ALERTS]), (ROOT / "docs/reference/monitoring.md").read_text()
     assert [name for name in METRICS if f"funnelrank_{name}" not in used or f"`{name}`" not in manual] == []
 
 
