@@ -21,7 +21,8 @@ from benchmarks.race import DEVICE, command_line, race, standings, steps_per_sec
 from benchmarks.record import record
 from benchmarks.workloads import WIDE_TABLES
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Hashed
 from funnelrank.features.types.keys import Keys
 from funnelrank.inference.network import Network

@@ -22,11 +22,12 @@ import pyarrow.parquet as pq
 import funnelrank
 from benchmarks.race import command_line
 from benchmarks.record import record
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.job.sources import Source
 from funnelrank.job.training import Launch
 from funnelrank.launch.local import run_locally
-from funnelrank.parquet.manifest import scan
+from funnelrank.parquet.scanning import scan
 from funnelrank.stream.pool import Pool
 from funnelrank.stream.rows import training_rows
 from funnelrank.stream.schedule import Order, Schedule, default_lanes

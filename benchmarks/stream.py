@@ -20,10 +20,10 @@ import pyarrow.parquet as pq
 from benchmarks import workloads
 from benchmarks.race import command_line, race, standings, steps_per_second
 from benchmarks.record import record
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.parquet.columns import list_array
-from funnelrank.parquet.manifest import scan
+from funnelrank.parquet.scanning import scan
 from funnelrank.storage import locate
 from funnelrank.stream.pool import streaming
 from funnelrank.stream.rows import training_rows

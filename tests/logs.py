@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.job.load import load_job
-from funnelrank.parquet.manifest import scan
+from funnelrank.parquet.scanning import scan
 from funnelrank.runs.folder import RunFolder, Setup
 from funnelrank.storage import locate
 from funnelrank.stream.schedule import choose_order

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from funnelrank.errors import Error
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
 from funnelrank.launch.process import joined

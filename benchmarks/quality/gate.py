@@ -22,7 +22,8 @@ from benchmarks.workloads import example
 from funnelrank.evaluation.comparison import Comparison
 from funnelrank.evaluation.gate import Gate, reasons
 from funnelrank.evaluation.metrics import scored_outputs
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.workflows.contenders import contender
 from funnelrank.workflows.held_out import scan_data
 

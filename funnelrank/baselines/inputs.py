@@ -7,7 +7,8 @@ import numpy as np
 
 from funnelrank.baselines.keys import KeyStatistics
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Vocabulary
 from funnelrank.features.types.base import LookedUp
 from funnelrank.job.schema import Job

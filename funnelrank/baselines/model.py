@@ -12,7 +12,7 @@ from funnelrank.baselines.inputs import Tabulator, out_of_fold
 from funnelrank.baselines.trees import Boosted, Labelled, boost
 from funnelrank.evaluation.metrics import Metrics
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
 from funnelrank.seeds import derive_seed

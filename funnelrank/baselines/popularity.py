@@ -6,7 +6,7 @@ import numpy as np
 
 from funnelrank.evaluation.measure import read_keys
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.parquet.manifest import Manifest
 
 _PRIOR_ROWS = 20.0

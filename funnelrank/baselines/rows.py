@@ -6,7 +6,7 @@ import numpy as np
 
 from funnelrank.baselines.inputs import cells_in_a_row
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.parquet.manifest import Manifest
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import require_columns
+from funnelrank.features.encoder import require_columns
 from funnelrank.parquet.columns import BadColumn
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.reader import Reader

@@ -1,4 +1,4 @@
-"""The id hash. It is a stored format: `docs/formats.md` has the definition and its golden vectors."""
+"""The id hash. It is a stored format: `docs/reference/formats.md` has the definition and its golden vectors."""
 
 from itertools import repeat
 

@@ -3,7 +3,8 @@
 from functools import partial
 
 from funnelrank.evaluation.seen import item_column
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.runs.folder import RunFolder, Setup
 from funnelrank.runs.lineage import Lineage, SeenKeys, read_lineage, write_lineage
 from funnelrank.stream.pool import streaming

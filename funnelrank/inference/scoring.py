@@ -12,7 +12,7 @@ import torch
 from funnelrank.errors import Stopped
 from funnelrank.evaluation.metrics import Metrics
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.inference.network import Network
 from funnelrank.parquet.manifest import Manifest, Piece
 from funnelrank.stream.pool import streaming

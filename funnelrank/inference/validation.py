@@ -9,7 +9,7 @@ import numpy as np
 
 from funnelrank.evaluation.metrics import Metrics, one_class_warnings
 from funnelrank.evaluation.seen import Seen
-from funnelrank.features.encoding import measuring_encoder
+from funnelrank.features.encoder import measuring_encoder
 from funnelrank.inference.network import Network
 from funnelrank.inference.scoring import measure
 from funnelrank.job.metrics import Metric, cutoffs_in, higher_is_better

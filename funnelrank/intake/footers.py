@@ -11,7 +11,8 @@ from funnelrank.intake.findings import Finding, noting
 from funnelrank.intake.partitions import missing_partitions
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import MAX_LANES
-from funnelrank.parquet.manifest import Manifest, blaming, scan
+from funnelrank.parquet.manifest import Manifest, blaming
+from funnelrank.parquet.scanning import scan
 from funnelrank.runs.settings import settled
 from funnelrank.stream.schedule import default_lanes
 

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from funnelrank.features.encoding import NO_FEATURES, Encoder, Encoding, measuring_encoder
+from funnelrank.features.encoder import Encoder, measuring_encoder
+from funnelrank.features.encoding import NO_FEATURES, Encoding
 from funnelrank.features.fitting.fit import fit_features
 from funnelrank.features.fitting.label_means import label_statistics, require_labels
 from funnelrank.intake import features, footers, funnel, tables

@@ -4,7 +4,7 @@ import time
 from functools import partial
 from typing import Any
 
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest

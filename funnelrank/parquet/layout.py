@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 from funnelrank.errors import UserError
 from funnelrank.parquet.columns import require_short
 from funnelrank.parquet.footer import open_parquet
-from funnelrank.parquet.manifest import Manifest, fingerprint, keys_from_path
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.scanning import fingerprint, keys_from_path
 from funnelrank.parquet.selection import Selection
 
 _BYTES = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")

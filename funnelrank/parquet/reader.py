@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from funnelrank.parquet.footer import open_parquet
 from funnelrank.parquet.layout import Layout, read_layout
-from funnelrank.parquet.manifest import Manifest, Piece, blaming, parquet_errors
+from funnelrank.parquet.manifest import Manifest, Piece, blaming
 from funnelrank.parquet.retries import resuming, retrying
+from funnelrank.parquet.scanning import parquet_errors
 from funnelrank.parquet.selection import Selection
 from funnelrank.storage import Location
 

@@ -7,11 +7,13 @@ import xxhash
 from pydantic import TypeAdapter
 
 from funnelrank.errors import UserError
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.job import syntax
 from funnelrank.job.load import checked, parse_job
 from funnelrank.job.schema import Job
-from funnelrank.parquet.manifest import Manifest, scan
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.scanning import scan
 from funnelrank.runs.checkpoints import Checkpoints, Saved
 from funnelrank.runs.differences import data_differences, job_differences
 from funnelrank.runs.documents import Damaged, Format

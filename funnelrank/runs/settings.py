@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from funnelrank.errors import Error, UserError
 from funnelrank.job.schema import Job
-from funnelrank.parquet.manifest import Manifest, scan_valid
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.scanning import scan_valid
 from funnelrank.runs.differences import changed_keys, in_stored_order, inherited
 from funnelrank.runs.folder import RunFolder
 from funnelrank.runs.lineage import read_lineage

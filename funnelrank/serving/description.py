@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Stored
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Shared
+from funnelrank.features.encoder import Shared
 from funnelrank.parquet.columns import BadColumn
 from funnelrank.parquet.manifest import blaming
 from funnelrank.serving.model import ROWS_AT_ONCE, ServedModel, load_model

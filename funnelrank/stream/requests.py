@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import is_null
 from funnelrank.parquet.manifest import Manifest, Piece, cut

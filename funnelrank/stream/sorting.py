@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import NO_FEATURES, Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES, Encoding
 from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import is_null
 from funnelrank.parquet.manifest import Manifest, Piece

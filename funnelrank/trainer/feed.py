@@ -9,7 +9,7 @@ import numpy as np
 
 from funnelrank.embeddings.packing import Hints, Packed, Shape
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.inference.network import Network
 from funnelrank.runs.folder import Setup
 from funnelrank.stream.pool import streaming

@@ -12,14 +12,16 @@ from funnelrank.baselines.rows import hold_out, sampled_rows, training_rows
 from funnelrank.errors import UserError, nearest
 from funnelrank.evaluation.metrics import Metrics, one_class_warnings
 from funnelrank.evaluation.seen import item_column
-from funnelrank.features.encoding import NO_FEATURES, Encoder, require_columns
+from funnelrank.features.encoder import Encoder, require_columns
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.features.forest import import_xgboost
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import shared_files
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
-from funnelrank.parquet.manifest import Manifest, scan, scan_valid
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.scanning import scan, scan_valid
 from funnelrank.seeds import derive_seed
 from funnelrank.workflows.held_out import DataLike, checked_cutoffs, checked_encoder, scan_data
 

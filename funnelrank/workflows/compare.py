@@ -15,7 +15,8 @@ from funnelrank.evaluation.comparison import Comparison, Paired
 from funnelrank.evaluation.gate import Gate, reasons
 from funnelrank.evaluation.metrics import scored_outputs
 from funnelrank.evaluation.slices import Slices
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.job.graph import Output, TaskGraph
 from funnelrank.job.score import SCORE
 from funnelrank.parquet.manifest import Manifest

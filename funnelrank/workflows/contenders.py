@@ -13,7 +13,8 @@ from funnelrank.job.load import load_job
 from funnelrank.job.metrics import Metric
 from funnelrank.job.schema import Job
 from funnelrank.job.score import Score
-from funnelrank.parquet.manifest import Manifest, scan, scan_valid
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.scanning import scan, scan_valid
 from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder
 from funnelrank.runs.lineage import Lineage, read_lineage

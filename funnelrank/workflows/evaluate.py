@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from funnelrank.evaluation.metrics import Metrics, Split, one_class_warnings
 from funnelrank.evaluation.seen import Seen
 from funnelrank.evaluation.slices import Slices
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.launch import Work, is_follower, launch
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder, Scoring

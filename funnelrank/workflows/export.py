@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, get_args
 from funnelrank.errors import UserError, nearest
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
-from funnelrank.parquet.manifest import Manifest, scan
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.scanning import scan
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import require_room
 from funnelrank.serving.export.request import Export

@@ -10,12 +10,14 @@ from typing import Any, Protocol
 from pydantic import TypeAdapter
 
 from funnelrank.errors import UserError, listing
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.load import checked, load_job
 from funnelrank.job.metrics import DEFAULT_CUTOFF
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import Source, Sources
-from funnelrank.parquet.manifest import Manifest, scan
+from funnelrank.parquet.manifest import Manifest
+from funnelrank.parquet.scanning import scan
 from funnelrank.runs.folder import RunFolder
 from funnelrank.runs.plugins import require_allowed_plugins
 

@@ -10,7 +10,7 @@ import numpy as np
 from funnelrank.errors import Error
 from funnelrank.evaluation.importance import IMPORTANCE, measure_importance
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.job.graph import TaskGraph
 from funnelrank.launch import Work, launch
 from funnelrank.runs.folder import RunFolder, Scoring

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from funnelrank.errors import UserError
-from funnelrank.features.encoding import Encoder, require_columns
+from funnelrank.features.encoder import Encoder, require_columns
 from funnelrank.launch import Work, is_follower, launch
 from funnelrank.parquet.files.listing import would_list
 from funnelrank.parquet.manifest import Manifest

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import footer_findings, scan_job
 from funnelrank.intake.leaks import find_leaks

@@ -5,7 +5,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from funnelrank.evaluation.comparison import Comparison, Paired
 from funnelrank.evaluation.gate import Gate
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
 

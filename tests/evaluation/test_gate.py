@@ -5,7 +5,8 @@ import pytest
 from funnelrank.evaluation.comparison import Comparison, Paired
 from funnelrank.evaluation.gate import Gate, reasons
 from funnelrank.evaluation.metrics import scored_outputs
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
 

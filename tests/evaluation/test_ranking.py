@@ -4,7 +4,8 @@ import pytest
 
 from funnelrank.evaluation.metrics import Metrics
 from funnelrank.evaluation.ranking import Lists
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
 from tests.evaluation.oracles import expected

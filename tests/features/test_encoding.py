@@ -5,7 +5,8 @@ import pyarrow as pa
 import pytest
 
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.types.number import fit_edges
 from funnelrank.parquet.columns import as_numbers
 from tests.logs import set_up, small_job, write

@@ -10,7 +10,7 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.features.fitting.fit import fit_encoding
 from funnelrank.intake.footers import scan_job
 from funnelrank.job.load import load_job

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import funnelrank
 from funnelrank.errors import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.runs.folder import RunFolder
 from funnelrank.storage import locate
 from tests.logs import columns, funnel, set_up, small_job, write

@@ -6,7 +6,7 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.parquet.columns import BadColumn
 from tests.logs import set_up, small_job, write
 

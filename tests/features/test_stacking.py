@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Direct, Hashed, Vocabulary
 from funnelrank.features.types.keys import Keys
 from funnelrank.features.types.number import Number

@@ -5,7 +5,7 @@ import xxhash
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.features.types.text import terms
 from tests.logs import columns, set_up, small_job, write
 

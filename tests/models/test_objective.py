@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.tasks import Task
 from funnelrank.models.inputs import Labelling

@@ -10,7 +10,7 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.parquet.reader import Reader
 from funnelrank.workflows.held_out import scan_data
 from tests.logs import as_text, funnel, set_up, small_job, write

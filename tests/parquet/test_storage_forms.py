@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.job.load import load_job
 from funnelrank.parquet.columns import BadColumn, as_keys, as_lists, as_numbers, is_list, is_time, item_type
 from funnelrank.parquet.reader import Reader

@@ -10,9 +10,9 @@ import pytest
 
 from funnelrank import UserError
 from funnelrank.job.sources import Source
-from funnelrank.parquet.manifest import scan
 from funnelrank.parquet.reader import Reader
 from funnelrank.parquet.retries import resuming
+from funnelrank.parquet.scanning import scan
 
 ROWS = 80_000
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.job.sources import Source
-from funnelrank.parquet.manifest import scan
+from funnelrank.parquet.scanning import scan
 from funnelrank.stream.requests import first_rows
 from funnelrank.stream.rows import sampled
 from funnelrank.stream.schedule import Order, Schedule

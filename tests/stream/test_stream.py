@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from funnelrank.errors import UserError
-from funnelrank.features.encoding import NO_FEATURES, Encoder
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.job.sources import Source
-from funnelrank.parquet.manifest import scan
 from funnelrank.parquet.reader import Reader
+from funnelrank.parquet.scanning import scan
 from funnelrank.stream.pool import Pool, streaming
 from funnelrank.stream.rows import sampled, scoring_rows, training_rows
 from funnelrank.stream.schedule import Order, Schedule, default_lanes

@@ -11,7 +11,7 @@ import torch
 
 import funnelrank
 from funnelrank.embeddings.collections import COUNTS
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.inference.network import Network
 from funnelrank.models.counts import CountReader
 from funnelrank.runs.folder import RunFolder

@@ -9,7 +9,7 @@ import pytest
 import funnelrank
 from funnelrank import UserError
 from funnelrank.errors import Diverged
-from funnelrank.parquet.manifest import scan
+from funnelrank.parquet.scanning import scan
 from funnelrank.trainer import loop
 from tests.logs import funnel, journal, set_up, small_job, write
 from tests.teams import lone_team

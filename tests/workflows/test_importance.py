@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import funnelrank
 from funnelrank.cli.commands import app
 from funnelrank.evaluation.importance import permuted
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from tests.logs import as_text, columns, funnel, set_up, small_job, write
 
 FEATURES = {

@@ -8,7 +8,8 @@ import pytest
 
 import funnelrank
 from funnelrank import UserError
-from funnelrank.features.encoding import Encoder, Encoding
+from funnelrank.features.encoder import Encoder
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.fitting.fit import fit_features
 from funnelrank.features.fitting.growth import Earlier
 from funnelrank.job.load import load_job

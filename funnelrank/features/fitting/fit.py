@@ -4,7 +4,8 @@ import pyarrow as pa
 
 from funnelrank.features.batch import Batch
 from funnelrank.features.coverage import shares_of
-from funnelrank.features.encoding import Encoder, Encoding, require_columns
+from funnelrank.features.encoder import Encoder, require_columns
+from funnelrank.features.encoding import Encoding
 from funnelrank.features.fitting.counted import fit_counts
 from funnelrank.features.fitting.growth import Earlier
 from funnelrank.features.fitting.keyed_tables import KeyedTable

@@ -8,7 +8,8 @@ import numpy as np
 
 from funnelrank.errors import UserError, listing
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import NO_FEATURES, Encoder, require_columns
+from funnelrank.features.encoder import Encoder, require_columns
+from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.features.labels import labels_of
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest

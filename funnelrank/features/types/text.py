@@ -1,4 +1,4 @@
-"""`text`: its words and pairs of words, hashed. The rule is a stored format: `docs/formats.md` defines it."""
+"""`text`: its words and pairs of words, hashed. The rule is a stored format: `docs/reference/formats.md` defines it."""
 
 from collections.abc import Mapping
 from typing import Literal, Self

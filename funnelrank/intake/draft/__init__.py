@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from funnelrank.errors import UserError, listing
-from funnelrank.features.encoding import Encoder, require_columns
+from funnelrank.features.encoder import Encoder, require_columns
 from funnelrank.features.fitting.fit import fit_features
 from funnelrank.features.fitting.label_means import label_statistics
 from funnelrank.intake.draft.features import DraftFeatures, draft_features

@@ -9,7 +9,7 @@ import numpy as np
 from funnelrank.errors import Error
 from funnelrank.evaluation.metrics import Metrics
 from funnelrank.features.batch import Batch
-from funnelrank.features.encoding import Encoder
+from funnelrank.features.encoder import Encoder
 from funnelrank.parquet.manifest import Manifest, Piece
 from funnelrank.serving.model import ServedModel, in_runs
 from funnelrank.serving.tables import Precision

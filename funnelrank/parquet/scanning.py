@@ -1,0 +1,115 @@
+"""Builds a manifest: lists a dataset's files, and reads each footer once."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from funnelrank.errors import Error, UserError
+from funnelrank.job.sources import Data, Source
+from funnelrank.parquet.files.listing import ListedFile, list_files
+from funnelrank.parquet.files.partitions import is_integer, is_padded
+from funnelrank.parquet.files.text_files import how_to_convert, text_kind
+from funnelrank.parquet.footer import blank_columns, extremes, open_parquet
+from funnelrank.parquet.manifest import FROM_PATH, File, Manifest, partition_values
+from funnelrank.parquet.retries import retrying
+from funnelrank.storage import Location
+
+CONCURRENT_READS = 32
+
+
+def scan(sources: Sequence[Source], key: str, *, allow_empty: bool = False, watch: Collection[str] = ()) -> Manifest:
+    """Lists the files and reads each footer once. `key` names the data in messages.
+
+    `watch` names the columns whose extremes are noted.
+    """
+    with ThreadPoolExecutor(CONCURRENT_READS) as pool:
+        listed = list_files(sources, key, pool)
+        files: list[File] = []
+        layouts: dict[tuple[Any, ...], tuple[File, pa.Schema, list[str]]] = {}
+        try:
+            for file, schema, footer in pool.map(partial(_read_footer, watch=watch), listed):
+                files.append(file)
+                shape = (bool(footer.num_rows), schema.serialize().to_pybytes(), *file.partition)
+                first, _, blank = layouts.get(shape, (file, schema, schema.names))
+                layouts[shape] = (first, schema, blank_columns(footer, blank))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    types = {key: _partition_type(seen) for key, seen in partition_values(files).items()}
+    filled = [each for (has_rows, *_), each in layouts.items() if has_rows]  # a file with no rows may have any schema
+    schemas = {str(each[0].location): _schema(*each, types) for each in filled or layouts.values()}
+    manifest = Manifest(tuple(files), types, schemas)
+    if not manifest.rows and not allow_empty:
+        raise UserError(f"{key}: no rows in {len(files)} file(s), the first being {files[0].location}. Check the path.")
+    return manifest
+
+
+def scan_valid(
+    data: Data, train: Manifest, watch: Collection[str] = (), excluded: Iterable[str] = ()
+) -> tuple[Manifest, Manifest | None]:
+    """The rows to train on, which are `train` less any share that is held out, and the rows to validate on."""
+    if not isinstance(data.valid, float):
+        return train, scan(data.valid, "data.valid", watch=watch) if data.valid else None
+    if train.rows < 2:
+        raise UserError("data.valid: data.train has one row, so none can be held out. Remove data.valid.")
+    return train.split(data.valid, excluded)
+
+
+def _schema(file: File, stored: pa.Schema, blank: list[str], types: dict[str, pa.DataType]) -> pa.Schema:
+    """A column that has no value has whichever type its writer guessed, so that type does not count."""
+    fields = [each.with_type(pa.null()) if each.name in blank else each for each in stored]
+    return pa.schema(fields + [pa.field(key, types[key], metadata=FROM_PATH) for key in keys_from_path(file, stored)])
+
+
+def keys_from_path(file: File, schema: pa.Schema) -> list[str]:
+    """The file's partition columns, except those that are also stored in the file."""
+    held = {name.lower() for name in schema.names}
+    return [key for key in file.partition if key not in held]
+
+
+def row_groups(footer: pq.FileMetaData) -> tuple[int, ...]:
+    return tuple(footer.row_group(group).num_rows for group in range(footer.num_row_groups))
+
+
+def fingerprint(footer: pq.FileMetaData, size: int) -> str:
+    """The footer holds each column chunk's size and statistics, so it nearly always changes with the rows. It misses an
+    edit that keeps those, such as a few corrected 0/1 labels. Only reading all the data would find that."""
+    footer.write_metadata_file(serialised := pa.BufferOutputStream())
+    return xxhash.xxh3_64_hexdigest(serialised.getvalue(), seed=size)
+
+
+@contextmanager
+def parquet_errors(location: Location, what: str) -> Iterator[None]:
+    """Arrow raises OSError for a damaged file and for failed storage alike; the latter has a cause."""
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        detail = str(error).splitlines()[0].rstrip(".")
+        if getattr(error, "errno", None) or "AWS Error" in detail:
+            raise Error(f"{location}: cannot be read: {detail}.") from error
+        if text_kind(location):
+            raise UserError(how_to_convert(location)) from error
+        raise UserError(
+            f"{location}: {what} cannot be read as Parquet ({detail}). The file is truncated, damaged or "
+            "of another format: write it again, or move it out of the data."
+        ) from error
+
+
+def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.Schema, pq.FileMetaData]:
+    location = listed.location
+    with parquet_errors(location, "the footer"), location.filesystem.open_input_file(location.path) as source:
+        parquet = retrying(partial(open_parquet, source))
+        footer, schema = parquet.metadata, parquet.schema_arrow.remove_metadata()
+    return File(location, row_groups(footer), fingerprint(footer, listed.size), extremes(footer, watch)), schema, footer
+
+
+def _partition_type(values: set[str]) -> pa.DataType:
+    """A writer pads no integer with zeros, so `01` was text."""
+    if all(is_integer(value) and not is_padded(value) for value in values):
+        return pa.int64()
+    return pa.bool_() if values <= {"true", "false"} else pa.string()
