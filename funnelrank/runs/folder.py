@@ -18,7 +18,7 @@ from funnelrank.runs.checkpoints import Checkpoints, Saved
 from funnelrank.runs.differences import data_differences, job_differences
 from funnelrank.runs.documents import Damaged, Format
 from funnelrank.storage import Location
-from funnelrank.storage.outputs import require_own_folder
+from funnelrank.storage.outputs import require_lasting, require_own_folder
 from funnelrank.stream.schedule import Order
 
 MANIFEST = Format(2, checksum_since=2)
@@ -139,6 +139,7 @@ class RunFolder:
 
     def resumable(self, job: Job, train: Manifest, valid: Manifest | None) -> Saved | None:
         """The checkpoint that this job resumes from. If there is none, no work can be lost, and the job starts over."""
+        require_lasting(self.root, "run.dir")
         if not self.root.is_folder() or not (self.root / _MANIFEST).is_file():
             require_own_folder(self.root, "a run", lambda name: name == "attempts", "run.dir")
             return None
