@@ -57,7 +57,7 @@ def _run_calls(calls, team):
 
 
 def stored_tensors(run, step=None):
-    """Every tensor of a checkpoint, by default the run's last, read as docs/formats.md describes."""
+    """Every tensor of a checkpoint, by default the run's last, read as the manual describes."""
     checkpoints = RunFolder(locate(run)).checkpoints
     folder = Path((checkpoints.folder(step) if step else checkpoints.latest().folder).path)
     tensors = {}

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,14 @@ _KUAIRAND_TASKS = {"click": {"label": "is_click"}, "long_view": {"label": "long_
 
 
 def trials(seed: int, toy: bool) -> Iterator[Trial]:
+    contenders = {
+        "funnelrank": _ours,
+        "funnelrank without counts": partial(_ours, overrides=[runs.NO_COUNTS]),
+        "XGBoost": _xgboost,
+        "torch-rechub MMoE": _rechub,
+    }
     for dataset, title in (("census", "Census"), ("kuairand", "KuaiRand")):
-        for name, contender in {"funnelrank": _ours, "XGBoost": _xgboost, "torch-rechub MMoE": _rechub}.items():
+        for name, contender in contenders.items():
             yield Trial(f"{title}, test AUC", name, seed, partial(_trial, dataset, name, contender, toy))
 
 
@@ -39,8 +45,8 @@ def _trial(
     return {name: aucs | {"seconds on one core": time.perf_counter() - began}}
 
 
-def _ours(job: JobDict, test: Path) -> dict[str, float]:
-    return _figures(funnelrank.evaluate(runs.train(job), test))
+def _ours(job: JobDict, test: Path, overrides: Sequence[str] = ()) -> dict[str, float]:
+    return _figures(funnelrank.evaluate(runs.train(job, *overrides), test))
 
 
 def _xgboost(job: JobDict, test: Path) -> dict[str, float]:

@@ -17,6 +17,7 @@ from funnelrank.runs.lineage import read_lineage
 from funnelrank.serving.fitting import fit_fusion
 from funnelrank.serving.fusion_file import write_fusion
 from funnelrank.storage import locate
+from funnelrank.storage.outputs import require_lasting
 from funnelrank.workflows.held_out import (
     DataLike,
     PathLike,
@@ -48,6 +49,7 @@ def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] =
     - `calibration`: with `score.calibrate`, each task's calibration `before` and `after`.
     """
     folder = RunFolder(locate(run))
+    require_lasting(folder.root, "RUN")
     job, score = _job_and_score(folder, list(overrides))
 
     def prepare() -> Work[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """The pages' job files load, their links lead somewhere, and they stay short."""
 
 import re
+import tomllib
 from urllib.parse import unquote
 
 import pytest
@@ -78,6 +79,8 @@ def test_the_manual_can_be_read_in_half_an_hour():
     assert sum(words[page] for page in [DOCS / "tutorial.md", *GUIDES]) < 9000
 
 
-def test_the_architecture_lists_each_package():
+def test_the_architecture_lists_each_package_in_the_order_of_the_import_rules():
     listed = re.findall(r"^\| `(\w+)` \|", text(DOCS / "architecture.md"), re.MULTILINE)
     assert sorted(listed) == sorted(file.parent.name for file in ROOT.glob("funnelrank/*/__init__.py"))
+    layers = tomllib.loads(text(ROOT / "pyproject.toml"))["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert listed == [each for each in re.findall(r"\w+", " ".join(layers)) if each in listed]

@@ -11,7 +11,7 @@ from funnelrank.features.hashing import hash_keys, splitmix64
 from funnelrank.features.keymaps import Hashed
 from funnelrank.parquet.columns import BadColumn
 
-FORMATS = Path(__file__).parents[2] / "docs" / "formats.md"
+FORMATS = Path(__file__).parents[2] / "docs" / "reference" / "formats.md"
 GOLDEN = re.findall(r'^\| `(\w+)` \| `(-?\d+|".*")` \| `0x([0-9a-f]{16})` \|$', FORMATS.read_text(), re.MULTILINE)
 INTEGERS = Hashed(name="t", rows=2**31 - 1, dim=4, keys="integers")
 

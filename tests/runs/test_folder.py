@@ -12,3 +12,5 @@ def test_an_uploaded_run_is_not_resumed_inside_rays_temporary_copy(tmp_path):
     copy = shutil.copytree(tmp_path / "run", tmp_path / "runtime_resources/working_dir_files/_ray_pkg_1/run")
     with pytest.raises(funnelrank.UserError, match=r"run\.dir: .* is inside Ray's temporary copy"):
         funnelrank.train(job, [f"run.dir={copy}", "train.epochs=2"])
+    with pytest.raises(funnelrank.UserError, match=r"RUN: .* is inside Ray's temporary copy"):
+        funnelrank.fuse(copy)
