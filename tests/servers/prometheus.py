@@ -47,7 +47,12 @@ def prometheus(folder: Path, targets: list[int]) -> Iterator[Prometheus]:
     config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scrape]}
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
     server, log = Prometheus(*free_ports(1)), folder / "prometheus.log"
-    command = [tool("prometheus"), "--config.file=prometheus.yaml", f"--web.listen-address={LOOPBACK}:{server.port}"]
+    command = [
+        tool("prometheus"),
+        "--config.file=prometheus.yaml",
+        "--storage.tsdb.path=data",  # Debian's build would use the system's database.
+        f"--web.listen-address={LOOPBACK}:{server.port}",
+    ]
     with running(command, inherited_env(), log) as process:
         wait_until(lambda: len(server.query("up")) == len(targets), process, log)
         yield server
