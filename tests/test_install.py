@@ -96,6 +96,11 @@ def shell(script, folder):
     return call("bash", "-ec", f". env/bin/activate\n{script}", cwd=folder)
 
 
+def install(script, folder):
+    """The tests run with name lookups turned off, but pip has to find its package index."""
+    shell(f"unset RES_OPTIONS\n{script}", folder)
+
+
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
     """A folder with the empty environment that the install page creates. It grows to several GB, so it is removed."""
@@ -137,7 +142,7 @@ def test_the_documented_install_goes_from_a_log_to_a_served_score(elsewhere, req
     if source == "git":
         tool("git")
     url = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("wheel").as_uri()
-    shell(f"SOURCE={url}\n{documented('Train on CPUs')}", elsewhere)
+    install(f"SOURCE={url}\n{documented('Train on CPUs')}", elsewhere)
     assert shell("python -c 'import funnelrank; print(funnelrank.__file__)'", elsewhere).startswith(str(elsewhere))
     shell(f"{DRAFT}{TRAIN}\n{EXPORT}", elsewhere)
     assert_serves(elsewhere)
@@ -145,9 +150,11 @@ def test_the_documented_install_goes_from_a_log_to_a_served_score(elsewhere, req
 
 @pytest.mark.slow
 def test_the_serving_install_has_no_torch_and_its_errors_give_commands_that_add_training(elsewhere, wheel):
-    shell(f"SOURCE={wheel.as_uri()}\n{documented('Serve only')}{DRAFT}", elsewhere)
+    install(f"SOURCE={wheel.as_uri()}\n{documented('Serve only')}", elsewhere)
+    shell(DRAFT, elsewhere)
     assert "torch" not in shell("pip freeze", elsewhere)
     for command in (TRAIN, EXPORT):
         error = shell(f"! {command} 2>&1", elsewhere)
-        shell(re.search(r"pip install .*", error)[0] + f"\n{command}", elsewhere)
+        install(re.search(r"pip install .*", error)[0], elsewhere)
+        shell(command, elsewhere)
     assert_serves(elsewhere)
