@@ -23,7 +23,7 @@ demo: $(VENV)
 	$(BIN)/funnelrank predict $(DEMO)/run $(DEMO)/test --out $(DEMO)/predictions.parquet --keep true_click --keep true_conversion
 	@$(BIN)/python examples/shop/show.py $(DEMO)/predictions.parquet
 
-test: lint tools
+test: lint docs tools
 	$(ON_ONE_CORE) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(VENV) tools
