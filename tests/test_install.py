@@ -141,7 +141,9 @@ def assert_serves(folder):
 def test_the_documented_install_goes_from_a_log_to_a_served_score(elsewhere, request, source):
     if source == "git":
         tool("git")
-    url = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("wheel").as_uri()
+        url = f"git+file://localhost{ROOT}"  # an older pip rejects a git URL without a host
+    else:
+        url = request.getfixturevalue("wheel").as_uri()
     install(f"SOURCE={url}\n{documented('Train on CPUs')}", elsewhere)
     assert shell("python -c 'import funnelrank; print(funnelrank.__file__)'", elsewhere).startswith(str(elsewhere))
     shell(f"{DRAFT}{TRAIN}\n{EXPORT}", elsewhere)
