@@ -15,6 +15,7 @@ EXCEPTIONS = sorted(
 _INTRODUCTION = """\
 ```python
 import funnelrank
+
 summary = funnelrank.train("job.yaml", ["run.dir=runs/shop", "train.epochs=2"])
 metrics = funnelrank.evaluate("runs/shop", "logs/test")
 ```
