@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from funnelrank.launch.stack import stack_problem
@@ -34,3 +37,12 @@ def test_versions_that_go_together_pass(installed):
 def test_a_broken_install_is_answered_with_the_command_that_fixes_it(installed, cause, command):
     problem = stack_problem(installed)
     assert cause in problem and command in problem
+
+
+def test_the_cuda_build_without_a_driver_is_a_clear_error(tmp_path):
+    """The stand-in fails as fbgemm-gpu 1.8 does, since that build cannot be installed beside the CPU build."""
+    cause = "libnvidia-ml.so.1: cannot open shared object file: No such file or directory"
+    (tmp_path / "fbgemm_gpu.py").write_text(f"raise OSError('Could not load this library') from OSError({cause!r})")
+    command = [sys.executable, "-c", "import funnelrank.embeddings"]
+    error = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "UserError" in error and "no NVIDIA driver" in error
