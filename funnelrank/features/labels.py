@@ -46,10 +46,7 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
             labels[task.given] = np.where(labels[name] > 0, 1.0, labels[task.given])
     targets = {}
     for name, task in graph.tasks.items():
-        reached, cut_off = np.ones(len(rows), bool), np.zeros(len(rows), bool)
-        for ancestor in graph.chains[name][:-1]:
-            reached &= labels[ancestor] == 1
-            cut_off |= labels[ancestor] == 0
+        reached, cut_off, unknown = position_in_funnel(graph, name, labels)
         orphan = cut_off & (labels[name] > 0)
         if task.orphans == "error" and orphan.any():
             raise BadColumn(
@@ -57,9 +54,23 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
                 f"Fix the log, or set tasks.{name}.orphans to ignore or imply."
             )
         own = np.where(reached, labels[name], np.nan).astype(np.float32)
-        joint = np.where(cut_off & inside.get(name, True), np.float32(0), own)
+        joint = np.where(cut_off & ~unknown & inside.get(name, True), np.float32(0), own)
         targets[name] = Targets(own, joint, orphan.astype(np.float32))
     return targets
+
+
+def position_in_funnel(
+    graph: TaskGraph, name: str, labels: dict[str, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows where all ancestors happened; where one did not; and where a label of the chain is not known yet."""
+    reached, cut_off, unknown = np.ones(len(labels[name]), bool), *np.zeros((2, len(labels[name])), bool)
+    for step in graph.chains[name]:
+        if step != name:
+            reached &= labels[step] == 1
+            cut_off |= labels[step] == 0
+        if graph.tasks[step].nulls == "skip":
+            unknown |= np.isnan(labels[step])
+    return reached, cut_off, unknown
 
 
 def observed(name: str, task: Task, rows: pa.RecordBatch) -> np.ndarray:

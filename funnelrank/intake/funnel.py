@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from funnelrank.features.batch import Batch
+from funnelrank.features.fitting.null_labels import without_a_rule
 from funnelrank.intake.findings import Finding
 from funnelrank.job.schema import Job
+from funnelrank.parquet.manifest import Manifest
 
 
 def count_funnel(job: Job, sample: Batch) -> dict[str, dict[str, Any]]:
@@ -34,7 +36,8 @@ def one_class(job: Job, valid: Batch, is_whole: bool) -> Iterator[Finding]:
                 "warning",
                 "label",
                 f'task "{name}" has {found} in {len(valid):,} {"" if is_whole else "sampled "}rows of data.valid. '
-                f'Check column "{task.label.column}" and the settings under tasks.{name}.',
+                f'Check column "{task.label.column}" and the settings under tasks.{name}.'
+                + ("" if len(values) else " If its outcome windows are still open, validate on earlier rows."),
             )
 
 
@@ -48,6 +51,21 @@ def orphans(job: Job, funnel: dict[str, dict[str, Any]]) -> Iterator[Finding]:
                 f"before them, and are ignored. Fix the log, set tasks.{name}.orphans: imply to count the parent "
                 "event too, or remove `given`.",
             )
+
+
+def biased_joint_labels(job: Job, train: Manifest) -> Iterator[Finding]:
+    for name, share in without_a_rule(job, train).items():
+        task = job.tasks[name]
+        yield Finding(
+            "error" if task.learns_from_product else "warning",
+            "label",
+            f'task "{name}": "{task.label.column}" is null on {share:.0%} of the sampled rows where "{task.given}" '
+            "happened. Those rows are skipped, while the other rows with a null count as 0, so "
+            f"{'the predictions' if task.learns_from_product else 'the joint metrics'} would be biased. If null means "
+            f"that the event did not happen, use label: {{column: {task.label.column}, missing: 0}}. If it means "
+            f"unknown, set tasks.{name}.where to the rows on which the outcome is known. To accept the bias, set "
+            f"tasks.{name}.nulls: zero.",
+        )
 
 
 def _counted(sample: Batch, task: int) -> np.ndarray:

@@ -53,6 +53,7 @@ def _check_labels(job: Job, train: Manifest, valid: Manifest | None, report: _Re
             report.data["valid"]["sampled"] = len(held_out)
             report.findings += funnel.one_class(job, held_out, len(held_out) == valid.rows)
         label_statistics(job, train, sample)  # for the errors that it raises
+        report.findings += funnel.biased_joint_labels(job, train)
         return True
     return False
 

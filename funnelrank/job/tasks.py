@@ -41,6 +41,10 @@ class Task(Section):
     orphans: Literal["ignore", "imply", "error"] | None = None
     """What a task with `given` does with an event whose parent did not happen. `ignore` leaves it out and counts it,
     `imply` sets the parent's label to 1, and `error` stops the run. Default: `ignore`."""
+    nulls: Literal["skip", "zero"] | None = None
+    """With `given`, how the joint label treats a null label on a row whose parent did not happen. `skip` leaves the row
+    out, as for an outcome that is not known yet. `zero` counts it as 0, for a log that fills the column only after
+    the parent event. Default: whichever fits `data.train`."""
     listwise: Annotated[float, Field(ge=0)] | None = None
     """The weight of an added softmax loss over each request's rows. Predictions stay calibrated. It needs
     `data.request`, and each request's rows must be adjacent in the files and number at most 10,000."""
@@ -57,7 +61,7 @@ class Task(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._settle_by_choice()
-        with_parent = {"method": "block", "orphans": "ignore"}
+        with_parent = {"method": "block", "orphans": "ignore", "nulls": None}
         self._settle(with_parent if self.given else {}, set(with_parent), lambda _: "the task has no `given`")
         self._settle(
             {"counterfactual": Counterfactual()} if self.method in ("ipw", "dr") else {},

@@ -1,10 +1,11 @@
-"""Completes a job: the settings that it leaves out come from its stored run, or else from the size of its data."""
+"""Completes a job: the settings that it leaves out come from its stored run, or else from its data."""
 
 import logging
 from collections.abc import Collection
 from dataclasses import replace
 
 from funnelrank.errors import Error, UserError
+from funnelrank.features.fitting.null_labels import with_null_rules
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.scanning import scan_valid
@@ -36,7 +37,7 @@ def settled(job: Job, train: Manifest, watch: Collection[str] = ()) -> tuple[Job
     train, valid = scan_valid(job.data, train, watch, trained_before)
     if stored and valid:
         valid = replace(valid, files=in_stored_order(valid.files, run.files("valid")))
-    return job, train, valid
+    return job if stored else with_null_rules(job, train), train, valid
 
 
 def _after_warm_start(job: Job, train: Manifest) -> tuple[float | None, list[str]]:
@@ -88,4 +89,9 @@ def _resumed(job: Job, stored: Job) -> Job:
     resumed = job.model_copy(update=sections)
     if kept := [f"{key}={value}" for key, _, value in changed_keys([], job.resolved(), resumed.resolved())]:
         log.info("The job does not set these keys, so the run resumes with its stored values: %s.", ", ".join(kept))
+    tasks = {
+        name: task.model_copy(update={"nulls": task.nulls or stored.tasks.get(name, task).nulls})
+        for name, task in job.tasks.items()
+    }
+    resumed = resumed.model_copy(update={"tasks": tasks})
     return resumed if job.data.valid else _holding_out(resumed, stored.data.held_out_share)

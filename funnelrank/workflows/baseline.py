@@ -15,6 +15,7 @@ from funnelrank.evaluation.seen import item_column
 from funnelrank.features.encoder import Encoder, require_columns
 from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.features.fitting.fit import fit_encoding
+from funnelrank.features.fitting.null_labels import with_null_rules
 from funnelrank.features.forest import import_xgboost
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import shared_files
@@ -60,6 +61,7 @@ def baseline(
     if data is None and not loaded.data.valid:
         raise UserError("The baseline has no rows to be measured on. Pass --data DATA, or set data.valid in the job.")
     train, valid = scan_valid(loaded.data, scan(loaded.data.train, "data.train"))
+    loaded = with_null_rules(loaded, train)
     enforce(list(shared_files(train, valid)) if valid else [])
     key, measured = ("data.valid", valid) if data is None else ("--data", scan_data(data))
     assert measured

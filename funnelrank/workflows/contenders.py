@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from funnelrank.baselines.model import with_products
 from funnelrank.errors import UserError
+from funnelrank.features.fitting.null_labels import with_null_rules
 from funnelrank.job.graph import Output, TaskGraph
 from funnelrank.job.load import load_job
 from funnelrank.job.metrics import Metric
@@ -71,6 +72,7 @@ def _contender(where: PathLike, key: str) -> Contender:
     elif place.is_file() and place.name.lower().endswith((".yaml", ".yml", ".json")):
         job = load_job(where)
         train, valid = scan_valid(job.data, scan(job.data.train, "data.train"))
+        job = with_null_rules(job, train)
         lineage, fusion = Lineage(rows=train.rows, files=train.fingerprints), None
         write = partial(_predict_baseline, job, train, valid)
     else:

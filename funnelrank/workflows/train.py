@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from funnelrank.features.encoder import Encoder
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import footer_findings, scan_job
+from funnelrank.intake.funnel import biased_joint_labels
 from funnelrank.intake.leaks import find_leaks
 from funnelrank.job.load import JobLike, load_job
 from funnelrank.job.schema import Job
@@ -57,7 +58,7 @@ def checked_work(job: Job) -> Work[dict[str, Any]]:
         Encoder(encoding, job.graph, job.data.weight).check(data)
     else:
         encoding, sample, warm_start = plan_start(job, data, valid)
-        enforce(find_leaks(job, encoding, sample))
+        enforce([*biased_joint_labels(job, data), *find_leaks(job, encoding, sample)])
         order = choose_order(job, data, encoding)
     if valid:
         checked_encoder(job, encoding, valid, "data.valid").sample(valid)  # a bad label shows now, not after an epoch
