@@ -12,6 +12,7 @@ def as_comparison(result: Mapping[str, Any]) -> None:
     """For the score, it shows only the metrics that the verdict is based on."""
     units = f"resampled by {result['group']}" if result["group"] else "resampled by row"
     as_line(f"{result['rows']:,} rows, {units}. The verdicts are based on the metrics that have a margin.")
+    as_line("Both models are measured as they are served: after any calibration, and with bias features fixed.")
     for part in each_slice(result):
         scores = {f"score for {name}": each for name, each in part.get("score", {}).items() if each["verdict"]}
         lines = [

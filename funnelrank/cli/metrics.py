@@ -73,15 +73,15 @@ def as_baseline(result: Mapping[str, Any], at: Sequence[int]) -> None:
 
 def as_fusion(result: Mapping[str, Any]) -> None:
     score, weights = result["score"], result["weights"]
-    if result["curve"]:
-        as_line(f"The weights that were tried, on {result['fitted_rows']:,} rows:")
+    if curve := result["curve"]:
+        as_line(f"The best of {len(curve)} sets of weights, on {result['fitted_rows']:,} rows:")
         points = [
             [
                 *(f"{weight:.3f}" for weight in point["weights"].values()),
                 *map(cell, [*point["metrics"].values(), point["mean"]]),
                 "chosen" if point["weights"] == weights else "",
             ]
-            for point in result["curve"]
+            for point in sorted(curve, key=lambda point: (point["weights"] != weights, -point["mean"]))[:5]
         ]
         as_table([*weights, *score["metrics"], "mean", ""], points)
         as_line("")

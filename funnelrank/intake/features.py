@@ -43,12 +43,9 @@ def shifts(encoding: Encoding, train: Batch, valid: Batch) -> Iterator[Finding]:
             if isinstance(encoding.tables[feature.table], Hashed):
                 what = _new_ids(before, after)
             elif (distance := _distance(before, after)) > _SHIFT:
-                what = (
-                    f"has shifted: at least {distance:.0%} of its values in data.valid would have to change to match "
-                    "data.train"
-                )
+                what = f"has shifted: its distributions in data.train and data.valid overlap by only {1 - distance:.0%}"
                 if feature.is_keyed and (unknown := np.mean(after == UNKNOWN)) > _SHIFT:
-                    what += f", and {unknown:.0%} are not in its vocabulary"
+                    what += f", and {unknown:.0%} of the values in data.valid are not in its vocabulary"
         if what:
             cure = (
                 "Check that both datasets log it in the same way and unit. If they do, consider removing the feature."
@@ -69,7 +66,7 @@ def _new_ids(before: np.ndarray, after: np.ndarray) -> str | None:
     """Ids come and go, so only a wholesale change counts: another prefix, or another id system."""
     expected, seen = _duplicate_share(before), np.isin(after, before).mean()
     if expected > 0.5 and seen < expected / 10 and len(after) >= 100:
-        return f"has ids in data.valid of which only {seen:.1%} are in data.train"
+        return f"has mostly new ids: only {seen:.1%} of those in data.valid are also in data.train"
     return None
 
 

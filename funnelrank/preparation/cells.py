@@ -60,7 +60,7 @@ def readings(
     found, fractions = {}, {}
     for column in columns:
         cells, sql = _Cells(db, table, column), column.sql
-        as_text = f"or keep it as text, with {key}: {{path: …, text: [{column.name}]}}"
+        as_text = f"If it is really text, say so with {key}: {{path: …, text: [{column.name}]}}"
         if not cells.first("cell IS NOT NULL"):
             continue
         if not cells.other_than(_WHOLE):
@@ -73,7 +73,7 @@ def readings(
                 _, value = cells.other_than(_WHOLE) or (0, "")
                 raise UserError(
                     f'{cells.where} holds ids, but one is "{value}". A spreadsheet may have rounded them. Export the '
-                    f"column with all its digits, {as_text}."
+                    f"column with all its digits. {as_text}."
                 )
             fractions[cells] = marks
         elif cells.are_mostly(_VERSION) and cells.other_than(_DOTTED_DATE):
@@ -94,7 +94,7 @@ def _refuse_malformed_numbers(cells: _Cells, decimal: str | None, as_text: str) 
         row, value = max(filter(None, (cells.other_than(_FRACTION[mark]) for mark in decimal or _FRACTION)))
         raise UserError(
             f'{cells.where} looks like numbers, but holds "{value:.60}" in row {row:,} of the data. Write plain '
-            f"numbers with no unit, {as_text}."
+            f"numbers with no unit. {as_text}."
         )
 
 
@@ -105,11 +105,17 @@ def _mark(cells: _Cells, fitting: list[str], shown: set[str], separator: str, ke
     if marks == ["."] or (marks == [","] and separator == ";"):
         return marks[0]
     if doubt := cells.first("regexp_matches(cell, $pattern)", "[.,]" if separator == ";" else ","):
+        readings = " or ".join(f"`decimal: '{mark}'` to read it as {_plain(doubt[1], mark)}" for mark in fitting)
         raise UserError(
-            f'{cells.where} holds "{doubt[1]}", which can be read in two ways. Set the decimal mark, as in {key}: '
-            f"{{path: …, decimal: ','}}, or keep the column as text, with `text: [{cells.column.name}]`."
+            f'{cells.where} holds "{doubt[1]}", which can be read in two ways. In {key}: {{path: …}}, add {readings}. '
+            f"To keep the column as text, add `text: [{cells.column.name}]`."
         )
     return "."
+
+
+def _plain(number: str, mark: str) -> str:
+    """The number without its thousands separators, and with a decimal point."""
+    return number.replace("." if mark == "," else ",", "").replace(",", ".")
 
 
 def _as_fraction(column: Column, mark: str) -> Reading:

@@ -129,5 +129,9 @@ def as_time(db: Database, table: Table, column: Column, time_format: str | None,
         )
     # Digits that spell a date are read as that date. As a count of seconds, they would lie in the 2030s.
     if found := _disagreement(db, table, column, [each for each in fitting if each.values]):
-        raise UserError(f'{where} holds "{found[0]}", which may be {found[1]} or {found[2]}. Set the format, {cure}.')
+        raise UserError(
+            f'{where} holds "{found[0]}", which may be {found[1]} or {found[2]}. In {key}: {{path: …}}, add '
+            "`time_format: '%d/%m/%Y'` if the day comes first, or `time_format: '%m/%d/%Y'` if the month does. Use the "
+            "file's own separator, and %y for a year of two digits. The time of day needs no format."
+        )
     return fitting[0]

@@ -78,7 +78,7 @@ class Reader(ExitStack):
         ports = [f"--port={gcs}", f"--dashboard-port={dashboard}", "--dashboard-agent-listen-port=0"]
         # Ray asks a metadata address about any TPU that it finds.
         command = ["ray", "start", *options, *ports, f"--node-ip-address={LOOPBACK}", '--resources={"TPU": 0}']
-        process = self.background.enter_context(running(command, self.env, log := self.scratch / "ray.log"))
+        process = self.background.enter_context(running(command, self.env, log := Path("ray.log").resolve()))
         wait_until(lambda: "Ray runtime started" in log.read_text(), process, log)
         self.env["RAY_API_SERVER_ADDRESS"] = f"http://{LOOPBACK}:{dashboard}"
 

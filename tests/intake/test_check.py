@@ -128,9 +128,13 @@ def test_orphan_events(logs):
     ("name", "change", "message"),
     [
         ("price", lambda values: values * 100, "has shifted"),
-        ("device", lambda values: [each.upper() for each in values], "100% are not in its vocabulary"),
+        (
+            "device",
+            lambda values: [each.upper() for each in values],
+            "100% of the values in data.valid are not in its vocabulary",
+        ),
         ("price", lambda values: values * np.nan, "and in 0.0% of data.valid"),
-        ("item_id", lambda values: values + 1, "are in data.train"),
+        ("item_id", lambda values: values + 1, "has mostly new ids"),
     ],
 )
 def test_a_feature_that_shifts(logs, name, change, message):

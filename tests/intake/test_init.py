@@ -169,3 +169,20 @@ def test_columns_of_other_writers_give_a_draft_that_can_be_fitted(real_data, tmp
             set_up(syntax.parse(text))
             drafted += 1
     assert drafted >= 15
+
+
+def test_a_request_id_is_no_feature_and_a_position_is_a_bias(tmp_path):
+    random, rows = np.random.default_rng(0), np.arange(4000)
+    more = {
+        "search_id": [f"s{at // 10}" for at in rows],
+        "position": rows % 10,
+        "ad_slot": random.choice(["a", "b"], 4000),
+    }
+    write({"price": funnel(4000)["price"], "click": funnel(4000)["click"], **more}, tmp_path / "log.parquet")
+    job = load_job(syntax.parse(funnelrank.init(tmp_path / "log.parquet", labels=["click"])))
+    assert (job.data.request, job.data.group) == ("search_id", "search_id")
+    assert {name: each.role for name, each in job.features.items()} == {
+        "price": None,
+        "position": "bias",
+        "ad_slot": None,
+    }

@@ -95,6 +95,11 @@ FAULTS = {
         },
         r'histories\.h reads the label "Click"',
     ),
+    "thousands or a fraction": (
+        {"impressions": 'shown_at,salary\n2026-05-01,"65,000"\n'},
+        {},
+        r"`decimal: '\.'` to read it as 65000 or `decimal: ','` to read it as 65\.000",
+    ),
     "a list or a fraction": ({"impressions": 'shown_at,tags\n2026-05-01,"39,68"\n'}, {}, r'"39,68".*two ways'),
     "a name that is taken": ({}, {"outcomes": {"City": CLICK}}, r'already have a column "City"'),
     "a request id that is used again": (changed("user_id", "request_id"), {}, r'request_id "007" run from'),

@@ -172,8 +172,10 @@ def _data_lines(path: str, days: list[dict[str, str]], features: DraftFeatures) 
         yield "  # No `valid` is set: the data has no daily partitions, so `train` holds out a small share of the rows."
     ids = [name for name, spec in features.kept.items() if spec["type"] == "id" and "optional" not in spec]
     named = (name for words in _GROUPS for name in ids if re.search(rf"(^|[._])({words})[._]?(id|key|hash)?$", name))
-    if group := next(named, None):
+    if group := next(named, features.request):
         yield _line("group", group, "for GAUC and confidence intervals")
+    if features.request:
+        yield _line("request", features.request, "for ranking metrics within each request")
 
 
 def _aligned(entries: dict[str, Entry]) -> list[str]:

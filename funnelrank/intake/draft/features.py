@@ -16,6 +16,8 @@ from funnelrank.intake.draft.times import holds_absolute_times
 
 _ID_NAME = re.compile(r"(^|[._ ])(id|ids|uid|uuid|guid|key|hash|sku)$|(user|item|video|session|product)id$", re.I)
 _CODE_NAME = re.compile(r"(^|[._ ])(code|type|cat|category|class|onehot|zip|tag)s?\d*($|[._ ])", re.I)
+_REQUEST_NAME = re.compile(r"(^|[._ ])(request|search)[._ ]?id$", re.I)
+_POSITION_NAME = re.compile(r"((display|list|result|ad|item)[._ ]?)?(position|pos|slot)", re.I)
 _FEW_VALUES = 32
 _MOST_CATEGORIES = 10_000
 _LARGEST_QUANTITY = 2**48
@@ -30,6 +32,7 @@ class DraftFeatures:
     left_out: dict[str, str] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     suspects: dict[str, dict[str, Any]] = field(default_factory=dict)
+    request: str | None = None
 
     def suspect(self, name: str, evidence: str) -> None:
         self.suspects[name], self.notes[name] = self.kept.pop(name) | {"trusted": True}, evidence
@@ -43,8 +46,13 @@ def draft_features(profiles: dict[str, Profile]) -> DraftFeatures:
         profiles[name], reading[name] = _as_read(profiles[name])
         if reason := _useless(profiles[name]):
             draft.left_out[name] = reason
+        elif not draft.request and _is_request(profiles[name]):
+            draft.request, draft.left_out[name] = name, "the request's id, whose future values will all be new"
         else:
             draft.kept[name] = {"type": _type_of(profiles[name])}
+            if _POSITION_NAME.fullmatch(name) and profiles[name].kind == "integers" and not profiles[name].is_list:
+                draft.kept[name]["role"] = "bias"
+                draft.notes[name] = "the ranking itself decides the position, so requests do not send it"
     ids = [profiles[name] for name, spec in draft.kept.items() if spec["type"] == "id" and not profiles[name].is_list]
     for history in [profiles[name] for name, spec in draft.kept.items() if spec["type"] != "vector"]:
         if history.is_list and (item := _item_of(history, ids)):
@@ -86,6 +94,10 @@ def _useless(profile: Profile) -> str | None:
     if is_unique and (_type_of(profile) in ("id", "category") or _is_counter(profile)):
         return "a row key: nearly every row has a different value"
     return None
+
+
+def _is_request(profile: Profile) -> bool:
+    return bool(_REQUEST_NAME.search(profile.name)) and _type_of(profile) == "id" and not profile.is_list
 
 
 def _is_counter(profile: Profile) -> bool:

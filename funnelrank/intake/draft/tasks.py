@@ -56,7 +56,12 @@ def draft_task(column: str, profile: Profile, comparison: str, value: str) -> Dr
         )
     is_binary = np.isin(by_item, (0, 1)).all()
     kind = {} if is_binary else {"kind": "rate" if by_item.max() <= 1 else "amount"}
-    notes.insert(0, f"positive in {np.nanmean(labels):.2%} of rows" if is_binary else f"mean {np.nanmean(labels):.4g}")
+    notes.insert(
+        0,
+        f"positive in {np.nanmean(labels):.2%} of rows"
+        if is_binary
+        else f"mean {np.nanmean(labels):.4g} over all rows",
+    )
     keys |= {"optional": True} if profile.optional else {}
     return DraftTask({"label": {"column": column, **keys} if keys else column, **kind}, labels, "; ".join(notes))
 
