@@ -108,7 +108,7 @@ def test_a_full_disk_is_reported_with_its_cure_and_nothing_is_left_on_it(tmp_pat
     scratch.mkdir()
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
-        with pytest.raises(Error, match=r"scratch, which failed: File too large\. Set TMPDIR"):
+        with pytest.raises(Error, match=r"scratch: File too large\. Set TMPDIR"):
             batches(manifest, order, range(1), 1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

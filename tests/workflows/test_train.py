@@ -31,7 +31,7 @@ def test_a_run_folder_holds_the_resolved_job_a_log_checkpoints_and_a_summary(fol
     assert summary["rows_per_second"] == pytest.approx(1280 / summary["seconds"])
     assert {phase for phase, seconds in summary["phase_seconds"].items() if seconds} == {"data", "lookup", "dense"}
     assert json.loads((folder / "run" / "summary.json").read_text()) == {"version": 1, **summary}
-    assert load_job(folder / "run" / "job.yaml") == load_job(job)
+    assert load_job(folder / "run" / "job.yaml") == load_job(job, ["tasks.buy.nulls=skip"])
     assert [line["step"] for line in journal(folder / "run")] == [4, 8, 10, 12, 16, 20]
     assert whole_steps(folder / "run") == [15, 18, 20]
 
