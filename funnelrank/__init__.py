@@ -3,6 +3,7 @@
 The names in `__all__` are the public API. Every sub-package is private.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
     from funnelrank.workflows.simulate import simulate
     from funnelrank.workflows.train import train
     from funnelrank.workflows.tune import tune
+
+# ONNX Runtime sends usage data to Microsoft unless this is set when it starts. It is set here, before any module of
+# ours can import it, and the processes that funnelrank starts inherit it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Error",

@@ -1,8 +1,10 @@
 import os
 
 # Set before Arrow or torch loads, and inherited by every process that a test starts: no cloud
-# metadata address is asked, no name is looked up, and Gloo stays on loopback.
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
+# metadata address is asked, no name is looked up, no telemetry is sent, and Gloo stays on loopback.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", ORT_DISABLE_TELEMETRY="1", RES_OPTIONS="attempts:0"
+)
 
 import sysconfig
 from pathlib import Path

@@ -29,6 +29,10 @@ _VARIABLES = {
     "`launch.cpus_per_worker` is set.",
     "`GLOO_SOCKET_IFNAME`": "The network interface that CPU workers talk over. Workers on one machine use loopback by "
     "default.",
+    "`ORT_DISABLE_TELEMETRY`": "Stops ONNX Runtime from sending usage data to Microsoft. Importing funnelrank sets it "
+    "to `1` unless it is set. A program that imports `onnxruntime` before funnelrank must set it itself.",
+    "`NUMBA_CACHE_DIR`": "The folder for the compiled encoding passes. By default they are kept beside the package, or "
+    "else in `~/.cache/numba`. If none is writable, each process compiles those that it needs.",
     "`CXX`": "The C++ compiler that `train.compile: auto` looks for. The default is `g++`.",
     "`TMPDIR`": "The folder for temporary files, such as `prepare`'s database, a shuffle on disk and a served bundle's "
     "copy.",
