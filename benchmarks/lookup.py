@@ -78,7 +78,7 @@ def _ours(case: Case, encoding: Encoding, batches: list[Batch], team: Team) -> C
     }
     tables = Network(load_job(job, [f"train.batch_size={case.batch}"]), encoding, team).tables
     tables.initialise()
-    packed = [tables.packer.pack(each, (len(each),)) for each in batches]
+    packed = [tables.packer.pack([each], (len(each),)) for each in batches]
 
     def step(gradient: torch.Tensor, at: int) -> None:
         lookup = tables.lookup(tables.request(packed[at]))

@@ -1,4 +1,4 @@
-"""Rows a second from Parquet to a shuffled, encoded batch, beside pyarrow only decoding the same columns.
+"""Rows a second from Parquet to a shuffled, encoded and packed batch, beside pyarrow only decoding the same columns.
 
 Both decode on one thread; `criteo` is streamed on more too.
 The S3 case needs SeaweedFS (`make tools`), and adds 30 ms to each request.
@@ -20,13 +20,13 @@ import pyarrow.parquet as pq
 from benchmarks import workloads
 from benchmarks.race import command_line, race, standings, steps_per_second
 from benchmarks.record import record
-from funnelrank.features.encoder import Encoder
+from funnelrank.features.collections import Collections
 from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.parquet.columns import list_array
 from funnelrank.parquet.scanning import scan
 from funnelrank.storage import locate
-from funnelrank.stream.pool import streaming
-from funnelrank.stream.rows import training_rows
+from funnelrank.stream.feed import Feed
+from funnelrank.stream.packing import Destination, Packer
 from funnelrank.stream.schedule import Schedule, choose_order
 from tests.servers.proxy import slow_proxy
 from tests.servers.s3 import seaweedfs
@@ -61,12 +61,13 @@ def write(kind: str, rows: int, where: str) -> None:
 def our_epoch(job: workloads.JobDict) -> tuple[int, Callable[[int, int], None]]:
     """The job's rows, and a call that streams them all on a number of threads."""
     loaded, encoding = workloads.fitted(job)
-    manifest, encoder = scan(loaded.data.train, "data.train"), Encoder(encoding, loaded.graph)
+    manifest = scan(loaded.data.train, "data.train")
     schedule = Schedule(manifest, choose_order(loaded, manifest, encoding))
+    packer = Packer(encoding, Collections(loaded, encoding), False, Destination())
+    feed = Feed(loaded, encoding, manifest, schedule, packer, workers=1)
 
     def epoch(threads: int, _: int) -> None:
-        steps = partial(training_rows, encoder.reader(manifest), schedule, range(schedule.steps_per_epoch), 0, 1, None)
-        with streaming(steps, threads, encoder.join) as batches:
+        with feed.batches(range(schedule.steps_per_epoch), 0, threads) as batches:
             deque(batches, 0)
 
     return manifest.rows, epoch
@@ -108,7 +109,10 @@ def main(arguments: list[str] | None = None) -> None:
     rows, rounds, figures = *((2000, 1) if options.toy else (2**20, 15)), {}
     keep_freed_memory()  # as a worker does
     with tempfile.TemporaryDirectory() as folder:
-        figures["criteo, by threads"] = by_threads(workloads.criteo(Path(folder, "criteo"), 4 * rows), -(-rounds // 3))
+        criteo = workloads.criteo(Path(folder, "criteo"), 8 * rows)
+        for batch in (4096, 65_536):
+            criteo["train"]["batch_size"] = batch
+            figures[f"criteo, batch {batch}, by threads"] = by_threads(criteo, -(-rounds // 3))
         for kind in _KINDS:
             write(kind, rows, f"{folder}/log.parquet")
             figures[kind] = compare(kind, f"{folder}/log.parquet", rounds)

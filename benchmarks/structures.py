@@ -12,6 +12,7 @@ from benchmarks import workloads
 from benchmarks.race import command_line, race, standings, steps_per_second
 from benchmarks.record import record
 from funnelrank.features.batch import Batch
+from funnelrank.features.labels import task_weights
 from funnelrank.inference.network import Network
 from funnelrank.job.load import load_job
 from funnelrank.job.training import Launch
@@ -22,9 +23,8 @@ from funnelrank.workers.team import Team
 
 
 def _train(network: Network, stepper: Stepper, batches: list[Batch], at: int) -> None:
-    repeats = stepper.dense.repeats
-    packed = network.tables.packer.pack(batches[at], (len(batches[at]),), repeats.find if repeats else None)
-    packed.set_totals(network.objective.weights(batches[at]))
+    packed = network.tables.packer.pack([batches[at]], (len(batches[at]),))
+    packed.set_totals(task_weights(network.job.graph, batches[at]))
     stepper.step(at + 1, packed, None)
 
 

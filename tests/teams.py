@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from funnelrank.errors import Error
 from funnelrank.features.encoder import Encoder
+from funnelrank.features.labels import task_weights
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
 from funnelrank.launch.process import joined
@@ -30,11 +31,11 @@ def whole_batch(setup):
     return encoder.join(list(encoder.reader(setup.train).read(setup.train.pieces())))
 
 
-def packed(network, stepper, batch, shape=None):
+def packed(network, batch, shape=None):
     """As a lone worker's feed would give it."""
-    packer, repeats = network.tables.packer, stepper.dense.repeats
-    made = packer.pack(batch, shape or packer.least_shape(batch), repeats.find if repeats else None)
-    made.set_totals(network.objective.weights(batch))
+    packer = network.tables.packer
+    made = packer.pack([batch], shape or packer.least_shape([batch]))
+    made.set_totals(task_weights(network.job.graph, batch))
     return made
 
 

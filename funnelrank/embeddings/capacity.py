@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from funnelrank.embeddings.collections import COUNTS, Collections
 from funnelrank.embeddings.planning import Cluster, plan_tables
+from funnelrank.features.collections import COUNTS, Collections
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 

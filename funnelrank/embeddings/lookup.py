@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.collections import BAGS, COUNTS
-from funnelrank.embeddings.packing import Packer, Shape, Unpacked
+from funnelrank.embeddings.unpacking import Unpacked, unpack_dense
+from funnelrank.features.collections import COUNTS, gives_items
 from funnelrank.features.encoding import Encoding
 from funnelrank.models.inputs import Inputs, Items
+from funnelrank.stream.packing import Packer, Shape
 
 
 class Lookup(NamedTuple):
@@ -34,14 +35,15 @@ class Lookup(NamedTuple):
 
 
 def as_inputs(lookup: Lookup, encoding: Encoding, packer: Packer) -> tuple[Inputs, Unpacked]:
-    batch, rows = packer.unpack(lookup.words, lookup.shape, lookup.tasks), lookup.shape[0]
+    batch, rows = unpack_dense(packer, lookup.words, lookup.shape, lookup.tasks), lookup.shape[0]
     blocks: dict[str, Tensor] = {}  # [batch, width], or a history's [batch, length, width]
     by_item = {each.name for each in packer.histories}
-    counts, order = _counts(lookup), lookup.order.get(BAGS, [])
+    counts = _counts(lookup)
     for collection, vectors in lookup.vectors.items():
         if collection == COUNTS:
             continue
-        if collection != BAGS:
+        order = lookup.order.get(collection, [])
+        if gives_items(collection):
             slots = packer.slots(collection, lookup.shape)
             for name, block in zip(slots, vectors.split([rows * each for each in slots.values()]), strict=True):
                 blocks[name] = block.unflatten(0, (rows, -1)) if name in by_item else block

@@ -17,8 +17,9 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardMetadata
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-from funnelrank.embeddings.collections import COUNTS, Collections, CountCollection
+from funnelrank.embeddings.modules import CountCollection, torchrec_modules
 from funnelrank.errors import UserError
+from funnelrank.features.collections import COUNTS, Collections
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.features import table_setting
 from funnelrank.job.schema import Job
@@ -99,9 +100,10 @@ def sharders(job: Job) -> list[Any]:
 def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = False) -> Any:
     """A TorchRec ShardingPlan. It allocates nothing."""
     collections = Collections(job, encoding, by_item)
+    modules = torchrec_modules(collections)
     # The planner reads the optimizer from the parameters, not from the sharders. Without this it reserves no memory for
     # the optimizer's state.
-    for collection, module in collections.named_children():
+    for collection, module in modules.named_children():
         optimizer = "sgd" if collection == COUNTS else job.embeddings.optimizer
         apply_optimizer_in_backward(_STATE_LIKE[optimizer], module.parameters(), {})
     # The kernel is forced: the `dense` one, which TorchRec may pick, has no fused optimizer either.
@@ -137,7 +139,7 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
         debug=False,
     )
     try:
-        return planner.plan(collections, sharders(job))
+        return planner.plan(modules, sharders(job))
     except PlannerError as error:
         raise UserError(_does_not_fit(encoding, cluster)) from error
 
@@ -151,6 +153,17 @@ def on_devices(plan: Any, devices: list[str]) -> Any:
                 for shard, rank in zip(table.sharding_spec.shards, table.ranks, strict=True)
             ]
     return plan
+
+
+def rows_in_a_shard(plan: Any, collections: Collections) -> dict[str, int]:
+    """Returns, for each feature whose table is split by rows, how many rows a worker holds. The last may hold fewer."""
+    placed = {key: table for collection in plan.plan.values() for key, table in collection.items()}
+    sizes = {}
+    for feature, table in collections.table_of.items():
+        sharding = placed[collections.table_keys[table]]
+        if sharding.sharding_type == "row_wise":
+            sizes[feature] = sharding.sharding_spec.shards[0].shard_sizes[0]
+    return sizes
 
 
 def _does_not_fit(encoding: Encoding, cluster: Cluster) -> str:

@@ -1,27 +1,62 @@
-"""Tables that TorchRec shards over the workers, and its exchange of their ids and vectors."""
+"""Tables that TorchRec shards over the workers, and the exchange of their ids and vectors."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.types import ShardingEnv
 
-from funnelrank.embeddings.collections import COUNTS, POOLED, Collections
+from funnelrank.embeddings.exchange import Feature, InFlight, Route
+from funnelrank.embeddings.modules import torchrec_modules
 from funnelrank.embeddings.planning import sharders
 from funnelrank.embeddings.shards import Shard
+from funnelrank.embeddings.unpacking import Jagged
+from funnelrank.features.collections import COUNTS, Collections, gives_items
 from funnelrank.job.schema import Job
+from funnelrank.stream.packing import Packed, Packer
+from funnelrank.workers.team import Team
 
 
 class ShardedTables:
-    def __init__(self, job: Job, tables: Collections, plan: Any, group: ProcessGroup, device: torch.device) -> None:
-        env = ShardingEnv.from_process_group(group)
-        self._sharded = DistributedModelParallel(tables, env, device, plan, sharders(job), init_data_parallel=False)
+    def __init__(
+        self, job: Job, tables: Collections, packer: Packer, plan: Any, team: Team, device: torch.device
+    ) -> None:
+        self._team, self._device = team, device
+        group = team.group if device.type == "cuda" else team.host_group
+        env, modules = ShardingEnv.from_process_group(group), torchrec_modules(tables)
+        self._sharded = DistributedModelParallel(modules, env, device, plan, sharders(job), init_data_parallel=False)
         self._features, self._keys, self._shard_name = tables.features, tables.feature_keys, tables.shard_name
         self._names = {key: name for keys in (tables.table_keys, self._keys) for name, key in keys.items()}
+        features = {
+            self._keys[name]: Feature(self._keys[name], place, column, packer.destination.rows_in_a_shard.get(name))
+            for place, (name, column) in enumerate(packer.columns.items())
+        }
+        self._routes = {
+            collection: [
+                Route(by_worker, gives_items(collection), group, device)
+                for by_worker in self._features_by_worker(collection, features)
+            ]
+            for collection in self._features
+        }
+
+    def _features_by_worker(self, collection: str, features: dict[str, Feature]) -> list[list[list[Feature]]]:
+        """Returns, for each kind of sharding and each worker, the features that the worker's shards take.
+
+        TorchRec does not publish their order, so this sends one row without ids through its own exchange.
+        """
+        module, keys = self._module(collection), [self._keys[name] for name in self._features[collection]]
+        lengths = torch.zeros(len(keys), dtype=torch.int32, device=self._device)
+        no_ids = KeyedJaggedTensor(keys, lengths[:0], lengths=lengths)
+        arrived = module.input_dist(module.create_context(), no_ids).wait().wait()
+        mine = [[features[key] for key in part.keys()] for part in arrived]  # noqa: SIM118
+        return [list(by_worker) for by_worker in zip(*self._team.each(lambda: mine), strict=True)]
+
+    def _module(self, collection: str) -> Any:
+        return self._sharded.module.get_submodule(collection)
 
     def weights(self) -> Iterator[Shard]:
         for key, sharded in self._sharded.state_dict().items():
@@ -42,33 +77,33 @@ class ShardedTables:
 
     def set_learning_rate(self, rate: float) -> None:
         for collection in self._features.keys() - {COUNTS}:
-            optimizer = self._sharded.module.get_submodule(collection).fused_optimizer
+            optimizer = self._module(collection).fused_optimizer
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.zero_grad()  # this hands the rate to the kernels, which use it in backward
 
-    def send(self, collection: str, ids: Tensor, lengths: Tensor, counts: dict[str, int]) -> Iterator[tuple[Any, ...]]:
-        """Exchanges the counts of ids and then the ids, and yields after starting each round.
+    def send(self, packed: Packed, columns: Jagged) -> dict[str, list[InFlight]]:
+        """Starts sending a batch's ids to the workers that hold their rows."""
+        received_counts = self._team.all_to_all(packed.shard_counts.T).T
+        return {
+            collection: [route.send(columns, packed.shard_counts, received_counts) for route in routes]
+            for collection, routes in self._routes.items()
+        }
 
-        The host must wait for the counts before the second round.
-        """
-        module, names = self._sharded.module.get_submodule(collection), self._features[collection]
-        keys, sizes = [self._keys[name] for name in names], [counts[name] for name in names]
-        features = KeyedJaggedTensor(keys, ids, lengths=lengths, stride=len(lengths) // len(keys), length_per_key=sizes)
-        context = module.create_context()
-        first_round = module.input_dist(context, features)
-        yield ()
-        second_round = first_round.wait()
-        yield ()
-        yield context, second_round.wait()
+    def receive(self, collection: str, in_flight: list[InFlight]) -> tuple[Any, ...]:
+        """Returns the arguments of `look_up`, given what `send` returned for this collection."""
+        context = self._module(collection).create_context()
+        context.sharding_contexts = [part.context for part in in_flight]
+        routes = self._routes[collection]
+        return context, KJTList([route.receive(part) for route, part in zip(routes, in_flight, strict=True)])
 
     def look_up(self, collection: str, context: Any, ids: Any) -> Callable[[], tuple[list[str], Tensor]]:
-        coming = self._sharded.module.get_submodule(collection).compute_and_output_dist(context, ids)
+        coming = self._module(collection).compute_and_output_dist(context, ids)
 
         def vectors() -> tuple[list[str], Tensor]:
             result, names = coming.wait(), self._features[collection]
-            if collection in POOLED:
-                return [self._names[key] for key in result.keys()], result.values()  # noqa: SIM118
-            return names, torch.cat([result[self._keys[name]].values() for name in names])
+            if gives_items(collection):
+                return names, torch.cat([result[self._keys[name]].values() for name in names])
+            return [self._names[key] for key in result.keys()], result.values()  # noqa: SIM118
 
         return vectors

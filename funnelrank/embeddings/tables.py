@@ -1,32 +1,36 @@
 """The embedding layer. While one batch is computed, the next is copied to the device and its ids are exchanged."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.collections import COUNTS, POOLED, Collections
 from funnelrank.embeddings.lookup import Lookup
-from funnelrank.embeddings.packing import Packed, Packer
+from funnelrank.embeddings.planning import rows_in_a_shard
 from funnelrank.embeddings.sharded import ShardedTables
 from funnelrank.embeddings.shards import Shard, fill
+from funnelrank.embeddings.unpacking import unpack_ids
 from funnelrank.embeddings.whole import WholeTables
+from funnelrank.features.collections import COUNTS, Collections, gives_items
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
+from funnelrank.stream.packing import Destination, Packed, Packer
 from funnelrank.stream.requests import listwise_column
 from funnelrank.workers.team import Team
 
 
 class Request(NamedTuple):
-    """One batch whose ids are being exchanged. The lists have an entry for each collection."""
+    """One batch whose ids are being exchanged."""
 
     packed: Packed
     words: Tensor
-    places: list[Tensor]
-    exchanges: list[Iterator[tuple[Any, ...]]]
-    """Each yields three times. The last value is the arguments of `look_up`."""
+    places: dict[str, Tensor]
+    """For each collection of items, each id's slot."""
+    in_flight: dict[str, Any]
+    """For each collection, its ids."""
 
 
 class Tables:
@@ -39,15 +43,18 @@ class Tables:
         self.encoding, self._seed, self._rate = encoding, job.run.seed, job.embeddings.lr
         self._team, self._device, is_on_gpu = team, device, team.device.type == "cuda"
         collections = Collections(job, encoding, by_item)
-        self._collections = list(collections.features)
-        self.packer = Packer(encoding, collections, is_pinned=is_on_gpu, has_requests=bool(listwise_column(job)))
-        group = team.group if device.type == "cuda" else team.host_group
+        # PyTorch hands a pinned buffer out again only when the copy from it has ended.
+        allocate = partial(torch.empty, dtype=torch.int32, pin_memory=is_on_gpu)
+        destination = Destination(allocate, team.size, rows_in_a_shard(plan, collections))
+        self.packer = Packer(encoding, collections, bool(listwise_column(job)), destination)
         self._backend = (
-            WholeTables(job, collections, device)
+            WholeTables(job, collections, self.packer, device)
             if is_whole(job, team)
-            else ShardedTables(job, collections, plan, group, device)
+            else ShardedTables(job, collections, self.packer, plan, team, device)
         )
         self._stream = torch.cuda.Stream(team.device) if is_on_gpu else None
+        if self._stream:  # it reads the indexes that the backend has just made
+            self._stream.wait_stream(torch.cuda.current_stream())
 
     def initialise(self, but: Container[str] = ()) -> None:
         for shard in self.weights():
@@ -77,48 +84,39 @@ class Tables:
         That does not depend on the weights, so it can be a step ahead.
         """
         with self._on_copy_stream():
-            words, *parts = packed.buffer.to(self._device, non_blocking=True).split_with_sizes(packed.sizes)
-            jagged = zip(self._collections, parts[::3], parts[1::3], strict=True)
-            sent = [self._backend.send(collection, ids, lengths, packed.counts) for collection, ids, lengths in jagged]
-            request = Request(packed, words.to(self._team.device, non_blocking=True), parts[2::3], sent)
-        self.advance(request)
-        return request
-
-    def advance(self, request: Request) -> None:
-        """Starts the exchanges' next round.
-
-        The second round blocks the host, so call this once the GPU has work queued.
-        """
-        with self._on_copy_stream():
-            for exchange in request.exchanges:
-                next(exchange)
+            buffer = packed.buffer.to(self._device, non_blocking=True)
+            words, single_ids, list_ids, *places = buffer.split_with_sizes(packed.sizes)
+            in_flight = self._backend.send(packed, unpack_ids(self.packer, packed, words, single_ids, list_ids))
+            words = words.to(self._team.device, non_blocking=True)
+        return Request(packed, words, dict(zip(self.packer.item_collections, places, strict=True)), in_flight)
 
     def lookup(self, request: Request) -> Lookup:
         team, shape = self._team, request.packed.shape
-        arrived = zip(self._collections, self._arrived(request), strict=True)
-        coming = [self._backend.look_up(collection, *ids) for collection, ids in arrived]
+        arrived = self._arrived(request)
+        coming = {collection: self._backend.look_up(collection, *ids) for collection, ids in arrived.items()}
         team.clock.charge("lookup")
-        results = [wait() for wait in coming]
+        results = {collection: wait() for collection, wait in coming.items()}
         team.clock.charge("exchange" if team.size > 1 else "lookup")
         order, vectors = {}, {}
-        for collection, (names, found), places in zip(self._collections, results, request.places, strict=True):
-            if collection in POOLED:
-                order[collection] = names
-            else:
+        for collection, (names, found) in results.items():
+            if gives_items(collection):
                 slots = shape[0] * sum(self.packer.slots(collection, shape).values())
-                found = found.new_zeros(slots, found.shape[1]).index_add_(0, places, found)
+                found = found.new_zeros(slots, found.shape[1]).index_add_(0, request.places[collection], found)
+            else:
+                order[collection] = names
             vectors[collection] = found.to(team.device)
         return Lookup(shape, request.packed.batch.tasks, order, request.words, vectors)
 
-    def _arrived(self, request: Request) -> list[tuple[Any, ...]]:
+    def _arrived(self, request: Request) -> dict[str, tuple[Any, ...]]:
+        """Returns each collection's arguments for `look_up`, which the current stream may then use."""
         with self._on_copy_stream():
-            arrived = [list(exchange)[-1] for exchange in request.exchanges]
+            arrived = {name: self._backend.receive(name, ids) for name, ids in request.in_flight.items()}
         if self._stream:
             main = torch.cuda.current_stream()
             main.wait_stream(self._stream)
-            on_gpu = [each for ids in arrived for each in ids] if self._device.type == "cuda" else []
-            for each in (request.words, *on_gpu):  # or the allocator would reuse their memory too soon
-                each.record_stream(main)
+            on_gpu = [part for ids in arrived.values() for part in ids] if self._device.type == "cuda" else []
+            for part in (request.words, *on_gpu):  # or the allocator would reuse their memory too soon
+                part.record_stream(main)
         return arrived
 
     def _on_copy_stream(self) -> Any:

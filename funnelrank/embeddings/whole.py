@@ -1,7 +1,6 @@
 """The tables of a single worker: the same FBGEMM kernels, without TorchRec, whose exchange would only copy."""
 
 from collections.abc import Callable, Iterator
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -9,23 +8,29 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from funnelrank.embeddings.collections import COUNTS, POOLED, Collections
 from funnelrank.embeddings.planning import fused_settings
 from funnelrank.embeddings.shards import Shard, whole
+from funnelrank.embeddings.unpacking import ColumnSelection, Jagged
+from funnelrank.features.collections import COUNTS, Collections, gives_items
 from funnelrank.job.schema import Job
+from funnelrank.stream.packing import Packed, Packer
 
 _PLACES = {"cuda": (EmbeddingLocation.DEVICE, ComputeDevice.CUDA), "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU)}
 
 
 class WholeTables:
-    def __init__(self, job: Job, collections: Collections, device: torch.device) -> None:
+    def __init__(self, job: Job, collections: Collections, packer: Packer, device: torch.device) -> None:
         self._features, self._shard_name, table_of = collections.features, collections.shard_name, collections.table_of
-        self._tables = {key: sorted({table_of[name] for name in names}) for key, names in self._features.items()}
+        self._tables = collections.tables
+        self._selections = {
+            collection: ColumnSelection([packer.columns[name] for name in names], device)
+            for collection, names in self._features.items()
+        }
         self._kernels = {
             collection: SplitTableBatchedEmbeddingBagsCodegen(
                 [(*collections.shapes[name], *_PLACES[device.type]) for name in tables],
                 [tables.index(table_of[name]) for name in self._features[collection]],
-                pooling_mode=PoolingMode.SUM if collection in POOLED else PoolingMode.NONE,
+                pooling_mode=PoolingMode.NONE if gives_items(collection) else PoolingMode.SUM,
                 device=device,
                 **fused_settings(job, collection),
             )
@@ -46,8 +51,11 @@ class WholeTables:
         for collection in self._kernels.keys() - {COUNTS}:
             self._kernels[collection].set_learning_rate(rate)
 
-    def send(self, collection: str, ids: Tensor, lengths: Tensor, counts: dict[str, int]) -> Iterator[tuple[Any, ...]]:
-        return repeat((ids.long(), torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.long())), 3)
+    def send(self, packed: Packed, columns: Jagged) -> dict[str, Jagged]:
+        return {collection: select(columns) for collection, select in self._selections.items()}
+
+    def receive(self, collection: str, jagged: Jagged) -> tuple[Any, ...]:
+        return jagged.ids.long(), torch.ops.fbgemm.asynchronous_complete_cumsum(jagged.lengths.view(-1).long())
 
     def look_up(self, collection: str, ids: Tensor, offsets: Tensor) -> Callable[[], tuple[list[str], Tensor]]:
         found = self._features[collection], self._kernels[collection](ids, offsets)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from funnelrank.features.kernels.rows import take_rows
 from funnelrank.features.keymaps import MISSING
 from funnelrank.parquet.columns import BadColumn, owners
 
@@ -123,9 +124,14 @@ class Batch:
     @cached_property
     def bags(self) -> dict[str, Bags]:
         """Of every feature that looks ids up."""
-        present = self.ids != MISSING
-        singles = {name: Bags(self.ids[at][present[at]], present[at]) for name, at in self.singles.items()}
-        return {**singles, **self.lists}
+        return {name: self.bags_of(name) for name in (*self.singles, *self.lists)}
+
+    def bags_of(self, feature: str) -> Bags:
+        if feature in self.lists:
+            return self.lists[feature]
+        ids = self.ids[self.singles[feature]]
+        present = ids != MISSING
+        return Bags(ids[present], present)
 
     def slice(self, start: int, count: int) -> "Batch":
         stop = min(start + count, self.numbers.shape[1])
@@ -141,20 +147,36 @@ class Batch:
         """The runs end to end; or of those, the `rows` that are named."""
         if len(runs) == 1 and rows is None:
             return runs[0]
-        ids, numbers = _joined([each.ids for each in runs], rows), _joined([each.numbers for each in runs], rows)
-        lists = {name: Bags.join([each.lists[name] for each in runs]) for name in runs[0].lists}
-        extras = {name: pa.concat_arrays([each.extras[name] for each in runs]) for name in runs[0].extras}
+        size = sum(map(len, runs)) if rows is None else len(rows)
+        ids, numbers = np.empty((len(runs[0].ids), size), np.int32), np.empty((len(runs[0].numbers), size), np.float32)
+        return Batch.join_into(runs, ids, numbers, rows)
+
+    @staticmethod
+    def join_into(
+        runs: Sequence["Batch"], ids: np.ndarray, numbers: np.ndarray, rows: np.ndarray | None = None
+    ) -> "Batch":
+        """Does what `join` does, with these as the new batch's matrices."""
+        _join_matrices([run.ids for run in runs], rows, ids)
+        _join_matrices([run.numbers for run in runs], rows, numbers)
+        lists = {name: Bags.join([run.lists[name] for run in runs]) for name in runs[0].lists}
+        extras = {name: pa.concat_arrays([run.extras[name] for run in runs]) for name in runs[0].extras}
         if rows is not None:
-            lists, extras = ({name: each.take(rows) for name, each in named.items()} for named in (lists, extras))
+            lists = {name: bags.take(rows) for name, bags in lists.items()}
+            extras = {name: column.take(rows) for name, column in extras.items()}
         return Batch(runs[0].singles, runs[0].tasks, ids, numbers, lists, extras)
 
 
-def _joined(matrices: list[np.ndarray], rows: np.ndarray | None) -> np.ndarray:
+def _join_matrices(matrices: list[np.ndarray], rows: np.ndarray | None, joined: np.ndarray) -> None:
     if rows is None:
-        return np.concatenate(matrices, 1)
-    taken = np.empty((len(matrices[0]), len(rows)), matrices[0].dtype)
-    at_once = _CELLS_IN_CACHE // (sum(each.shape[1] for each in matrices) + 1) + 1
-    for some in (slice(start, start + at_once) for start in range(0, len(taken), at_once)):
-        # Joining a few columns brings them into the cache, where they are read at random. "wrap" skips a copy.
-        np.concatenate([each[some] for each in matrices], 1).take(rows, 1, taken[some], "wrap")
-    return taken
+        np.concatenate(matrices, 1, out=joined)
+        return
+    size = sum(matrix.shape[1] for matrix in matrices)
+    if len(rows) and not 0 <= rows.min() <= rows.max() < size:
+        raise IndexError(f"the rows must be from 0 to {size - 1}")
+    rows = rows.astype(np.uint32)  # half the size, so that they stay in the cache
+    at_once = _CELLS_IN_CACHE // (size + 1) + 1
+    for start in range(0, len(joined), at_once):
+        # Joining a few columns brings them into the cache, where they are read at random.
+        some = np.empty((len(joined[start : start + at_once]), size), joined.dtype)
+        np.concatenate([matrix[start : start + at_once] for matrix in matrices], 1, out=some)
+        take_rows(some.view(np.int32), rows, joined[start : start + at_once].view(np.int32))

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from funnelrank.features.batch import Batch
-from funnelrank.features.hashing import splitmix64
-from funnelrank.features.keymaps import MISSING, Stored
+from funnelrank.features.kernels.keys import counted_rows
+from funnelrank.features.keymaps import Stored
 
 
 class Counted(Stored):
@@ -37,16 +37,19 @@ class Counts(Stored):
         return -(-2 * len(self.tasks) // 4) * 4
 
     @cached_property
-    def _numbers(self) -> tuple[list[int], list[int], np.ndarray]:
-        found = [(at, each) for at, each in enumerate(self.features.values()) if each.value is not None]
-        rows = np.array([each.rows for _, each in found], np.uint64)[:, None]
-        return [at for at, _ in found], [each.value or 0 for _, each in found], rows
+    def numbers(self) -> list[str]:
+        """The features that are counted by their exact value."""
+        return [name for name, counted in self.features.items() if counted.value is not None]
+
+    def write_number_ids(self, batch: Batch, name: str, ids: np.ndarray) -> None:
+        """Writes each row's place in the counts of one of `numbers`, or MISSING."""
+        counted = self.features[name]
+        counted_rows(batch.numbers[counted.value], batch.ids[batch.singles[name]], counted.rows, ids)
 
     def ids(self, batch: Batch) -> np.ndarray:
         """[features, rows]: each one's row of its table, or MISSING."""
-        ids = batch.ids[[batch.singles[name] for name in self.features]]
-        places, values, rows = self._numbers
-        if places:
-            hashes = splitmix64((batch.numbers[values] + 0).view(np.uint32).astype(np.uint64))  # -0 becomes 0
-            ids[places] = np.where(ids[places] == MISSING, MISSING, (hashes % rows).astype(np.int32))
+        ids = batch.ids.take([batch.singles[name] for name in self.features], axis=0)
+        for feature_ids, (name, counted) in zip(ids, self.features.items(), strict=True):
+            if counted.value is not None:
+                self.write_number_ids(batch, name, feature_ids)
         return ids

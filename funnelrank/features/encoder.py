@@ -13,7 +13,7 @@ from funnelrank.features.encoding import Encoding
 from funnelrank.features.hashing import hash_keys
 from funnelrank.features.labels import labels_of, read_targets
 from funnelrank.features.types.base import FeatureType, Input
-from funnelrank.features.types.stacking import FeatureWriter, Matrices
+from funnelrank.features.writing import FeatureWriter, Matrices
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
 from funnelrank.parquet.columns import BadColumn, as_keys, as_numbers, is_null, item_type, key_kind
@@ -174,7 +174,7 @@ class Encoder:
 
     @cached_property
     def _writer(self) -> FeatureWriter:
-        return FeatureWriter(self.encoding.features, self.encoding.tables, self.encoding.singles)
+        return FeatureWriter(self.encoding)
 
     @cached_property
     def _held(self) -> Shared:

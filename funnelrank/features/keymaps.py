@@ -1,8 +1,6 @@
 """How each kind of table turns values into its row numbers. `MISSING` looks nothing up."""
 
-from collections.abc import Sequence
 from functools import cached_property
-from itertools import repeat
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -11,12 +9,13 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict, Field
 
 from funnelrank.errors import UserError
-from funnelrank.features.hashing import hash_integers, hash_to_rows, salt_of
-from funnelrank.parquet.columns import KeyKind, as_keys, is_null
+from funnelrank.features.hashing import hash_keys
+from funnelrank.features.kernels.keys import MISSING as MISSING
+from funnelrank.features.kernels.keys import UNKNOWN as UNKNOWN
+from funnelrank.features.kernels.keys import hashed_rows, index_vocabulary, mark_nulls, vocabulary_rows
+from funnelrank.parquet.columns import KeyKind, as_keys
 
-MISSING = -1
-UNKNOWN = 0
-_FEW_KEYS = 512
+_SLOTS_FOR_A_VALUE = 4
 
 
 class Stored(BaseModel):
@@ -43,12 +42,15 @@ class _KeyedTable(_Table):
             return rows.take(column.indices.cast(pa.int32()).fill_null(-1).to_numpy())
         # FBGEMM folds an id that is out of range on to a real row, so the range is guaranteed here.
         keys = as_keys(name, column, self.keys)
-        rows = self._find(keys)
+        rows = np.empty(len(keys), np.int32)
+        if keys.null_count < len(keys):
+            self._find(hash_keys(keys, self.name), rows)
         if keys.null_count:
-            rows[is_null(keys)] = MISSING
+            mark_nulls(np.frombuffer(keys.buffers()[0], np.uint8), keys.offset, rows)
         return rows
 
-    def _find(self, keys: pa.Array) -> np.ndarray:
+    def _find(self, hashes: np.ndarray, rows: np.ndarray) -> None:
+        """Writes the row of each key, given its hash."""
         raise NotImplementedError
 
 
@@ -57,8 +59,8 @@ class Hashed(_KeyedTable):
     sketch: str = Field(default="", repr=False)
     """A sample of the ids that this run and the earlier ones met. See `fitting.id_sketch`."""
 
-    def _find(self, keys: pa.Array) -> np.ndarray:
-        return hash_to_rows(keys, self.name, self.rows)
+    def _find(self, hashes: np.ndarray, rows: np.ndarray) -> None:
+        hashed_rows(hashes, self.rows, rows)
 
 
 class Vocabulary(_KeyedTable):
@@ -68,18 +70,19 @@ class Vocabulary(_KeyedTable):
     values: list[int] | list[str]
 
     @cached_property
-    def _known(self) -> pa.Array:
-        return pa.array(self.values, pa.int64() if self.keys == "integers" else pa.large_binary())
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """The hash of each row's value, and a hash table of the rows.
 
-    @cached_property
-    def _row_of(self) -> dict[int | bytes, int]:
-        return {key: row for row, key in enumerate(self._known.to_pylist(), UNKNOWN + 1)}
+        A value is recognised by its 64-bit hash. No two integers share one, and two texts do with a chance of 2 ** -64.
+        """
+        values = pa.array(self.values, pa.int64() if self.keys == "integers" else pa.large_binary())
+        known = np.insert(hash_keys(values, self.name), UNKNOWN, 0)
+        slots = np.full(1 << (_SLOTS_FOR_A_VALUE * len(known)).bit_length(), UNKNOWN, np.int32)
+        index_vocabulary(known, slots)
+        return known, slots
 
-    def _find(self, keys: pa.Array) -> np.ndarray:
-        if len(keys) > max(_FEW_KEYS, len(self.values) // 4):
-            return np.asarray(pc.index_in(keys, self._known).fill_null(UNKNOWN - 1).to_numpy() + 1)
-        # Arrow hashes the whole vocabulary anew on each call, which would cost a request more than its own keys do.
-        return np.fromiter(map(self._row_of.get, keys.to_pylist(), repeat(UNKNOWN)), np.int32, len(keys))
+    def _find(self, hashes: np.ndarray, rows: np.ndarray) -> None:
+        vocabulary_rows(hashes, *self._index, rows)
 
 
 class Direct(_Table):
@@ -89,28 +92,6 @@ class Direct(_Table):
 
 
 Table = Annotated[Hashed | Vocabulary | Direct, Field(discriminator="kind")]
-
-
-class StackedTables:
-    """Vocabularies with one kind of key, or hashed tables of integers."""
-
-    def __init__(self, tables: Sequence[Any]) -> None:
-        self._keys = tables[0].keys
-        self._vocabularies = np.array([each._row_of for each in tables if isinstance(each, Vocabulary)], object)
-        self._salts = np.array([salt_of(each.name) for each in tables], np.uint64)
-        self._rows = np.array([[each.rows] for each in tables], np.uint64)
-
-    def rows_of(self, columns: pa.Array) -> np.ndarray:
-        """[tables, rows], for a column for each table, end to end."""
-        keys, count = as_keys("", columns, self._keys), len(self._rows)
-        if len(self._vocabularies):
-            found = map(dict.get, self._vocabularies.repeat(len(keys) // count), keys.to_pylist(), repeat(UNKNOWN))
-            rows = np.fromiter(found, np.int32, len(keys))
-        else:
-            rows = (hash_integers(keys, self._salts) % self._rows).astype(np.int32).ravel()
-        if keys.null_count:
-            rows[is_null(keys)] = MISSING
-        return rows.reshape(count, -1)
 
 
 def by_frequency(keys: pa.ChunkedArray) -> pa.Array:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from funnelrank.features.batch import Batch
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.labels import Label
 from funnelrank.job.tasks import Task
@@ -57,6 +58,15 @@ def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
         joint = np.where(cut_off & ~unknown & inside.get(name, True), np.float32(0), own)
         targets[name] = Targets(own, joint, orphan.astype(np.float32))
     return targets
+
+
+def task_weights(graph: TaskGraph, batch: Batch) -> np.ndarray:
+    """[tasks]: the weight of the rows that count for each task. Its loss is a mean over those."""
+    weights = np.empty(len(graph.tasks))
+    for at, task in enumerate(graph.tasks.values()):
+        labels = (batch.joint if task.learns_from_product else batch.own)[:, at]
+        weights[at] = (batch.weight * ~np.isnan(labels)).sum(dtype=np.float64)
+    return weights
 
 
 def position_in_funnel(

@@ -7,10 +7,10 @@ from collections import Counter
 import torch
 
 from funnelrank.embeddings.lookup import Lookup, as_inputs
-from funnelrank.embeddings.packing import Shape, Unpacked
 from funnelrank.embeddings.planning import HAS_GPU_KERNELS, Cluster, on_devices, plan_tables
 from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.embeddings.tables import Tables
+from funnelrank.embeddings.unpacking import Unpacked
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
@@ -48,13 +48,10 @@ class Network:
         """The number of decoding threads. The launcher has set torch's threads to this worker's share of the cores."""
         return self.job.data.threads or default_threads(torch.get_num_threads())
 
-    def look_up(self, batch: Batch, shape: Shape | None = None) -> Lookup:
-        """Looks a batch up without prefetching.
-
-        All workers must give the same `shape`, unless they have the same batch.
-        """
+    def look_up(self, batch: Batch) -> Lookup:
+        """Looks a batch up without prefetching. All the workers must have the same batch."""
         packer = self.tables.packer
-        return self.tables.lookup(self.tables.request(packer.pack(batch, shape or packer.least_shape(batch))))
+        return self.tables.lookup(self.tables.request(packer.pack([batch], packer.least_shape([batch]))))
 
     def inputs(self, lookup: Lookup) -> tuple[Inputs, Unpacked]:
         return as_inputs(lookup, self.encoding, self.tables.packer)

@@ -13,8 +13,10 @@ from funnelrank.errors import Stopped
 from funnelrank.evaluation.metrics import Metrics
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoder import Encoder
+from funnelrank.features.labels import task_weights
 from funnelrank.inference.network import Network
 from funnelrank.parquet.manifest import Manifest, Piece
+from funnelrank.stream.packing import Packed
 from funnelrank.stream.pool import streaming
 from funnelrank.stream.rows import scoring_rows
 from funnelrank.workers.lockstep import Offer, lockstep
@@ -36,28 +38,37 @@ def score(network: Network, encoder: Encoder, manifest: Manifest, pieces: list[P
     team, packer = network.team, network.tables.packer
     size = max(network.job.train.batch_size // team.size, _SMALLEST_BATCH)
     rows = partial(scoring_rows, encoder.reader(manifest), pieces, size, team.rank, team.size)
+    most_rows = max(min(size, -(-sum(piece.rows for piece in pieces) // team.size)), 1)
 
-    def offer(runs: list[Batch]) -> Offer[Batch]:
-        return Offer(batch := encoder.join(runs), packer.least_shape(batch), np.zeros(0))
+    def offer(runs: list[Batch]) -> Offer[Packed]:
+        runs = runs or [encoder.join([])]
+        shape = packer.padded_shape(runs, most_rows, most_rows)
+        return Offer(packer.pack(runs, shape), shape, np.zeros(0))
 
     network.ranker.eval()
     not_finite = 0
     try:
         with streaming(rows, network.threads, offer) as offers:
-            for batch, shape, _, stop, _ in lockstep(team, offers, offer([])):
+            for packed, shape, _, stop, _ in lockstep(team, offers, offer([])):
                 if stop:
                     raise Stopped("Stopped by a signal.")
-                with torch.no_grad():
-                    inputs, rest = network.inputs(network.look_up(batch, shape))
-                    outputs = network.ranker(inputs)
-                    own, joint = network.ranker.predictions(outputs.logits[: len(batch)])
-                    losses = network.objective.losses(outputs, rest.labels, rest.totals) if batch.tasks else rest.totals
-                not_finite += int((~own.isfinite()).any(1).sum())
-                yield Scored(batch, *(each.cpu().numpy() for each in (losses, own, joint)))
+                scored = _scored(network, packer.repacked(packed, shape))
+                not_finite += int((~np.isfinite(scored.own)).any(axis=1).sum())
+                yield scored
     finally:
         network.ranker.train()
     if not_finite:
         log.warning("%d row(s) have a prediction that is not finite.", not_finite)
+
+
+@torch.no_grad()
+def _scored(network: Network, packed: Packed) -> Scored:
+    batch, tables = packed.batch, network.tables
+    inputs, rest = network.inputs(tables.lookup(tables.request(packed)))
+    outputs = network.ranker(inputs)
+    own, joint = network.ranker.predictions(outputs.logits[: len(batch)])
+    losses = network.objective.losses(outputs, rest.labels, rest.totals) if batch.tasks else rest.totals
+    return Scored(batch, losses.cpu().numpy(), own.cpu().numpy(), joint.cpu().numpy())
 
 
 def measure(
@@ -73,12 +84,12 @@ def measure(
 
     `fuse` gives the rows' score, for `metrics` that measure one.
     """
-    team, objective, tasks = network.team, network.objective, network.job.tasks.values()
+    team, tasks = network.team, network.job.tasks.values()
     metrics, sums = metrics or Metrics(network.job.graph), np.zeros((2, len(tasks)))
     for scored in score(network, encoder, manifest, pieces):
         metrics.add(scored.batch, scored.own, scored.joint, fuse(scored) if fuse else None)
         sums[0] += scored.losses
-        sums[1] += objective.weights(scored.batch)
+        sums[1] += task_weights(network.job.graph, scored.batch)
     for theirs in team.to_leader(metrics):
         metrics.merge(theirs)
     losses, weights = team.gather(sums.ravel()).sum(axis=0).reshape(sums.shape)

@@ -25,7 +25,7 @@ class _Report:
 
 
 def check_job(job: Job, with_speed: bool) -> dict[str, Any]:
-    report, speed = _Report(), None
+    report, speed, encoding = _Report(), None, None
     with noting(report.findings, "files"):
         job, train, valid = footers.scan_job(job)
         for name, data in (("train", train), ("valid", valid)):
@@ -34,9 +34,9 @@ def check_job(job: Job, with_speed: bool) -> dict[str, Any]:
         labels_are_sound = _check_labels(job, train, valid, report)
         with noting(report.findings, "schema"):
             report.findings += footers.differing_schemas(job, train, valid)
-            _check_features(job, train, valid, labels_are_sound, report.findings)
-        if with_speed and all(each.level != "error" for each in report.findings):
-            speed = stream_speed(job, train)
+            encoding = _check_features(job, train, valid, labels_are_sound, report.findings)
+        if with_speed and encoding and all(each.level != "error" for each in report.findings):
+            speed = stream_speed(job, train, encoding)
     report.findings = worst_first(report.findings)
     return asdict(report) | ({"speed": speed} if with_speed else {})
 
@@ -58,7 +58,9 @@ def _check_labels(job: Job, train: Manifest, valid: Manifest | None, report: _Re
     return False
 
 
-def _check_features(job: Job, train: Manifest, valid: Manifest | None, labelled: bool, findings: list[Finding]) -> None:
+def _check_features(
+    job: Job, train: Manifest, valid: Manifest | None, labelled: bool, findings: list[Finding]
+) -> Encoding:
     encoding = _fit_as_train_does(job, train, valid, findings) if labelled else fit_features(job, train)
     findings += tables.large_tables(encoding)
     encoder = Encoder(tables.without_collisions(encoding), job.graph if labelled else None)
@@ -68,6 +70,7 @@ def _check_features(job: Job, train: Manifest, valid: Manifest | None, labelled:
     if valid:
         held_out = encoder.sample(valid)
         findings += [*features.shifts(encoding, sample, held_out), *features.shared_rows(sample, held_out, share)]
+    return encoding
 
 
 def _fit_as_train_does(job: Job, train: Manifest, valid: Manifest | None, findings: list[Finding]) -> Encoding:

@@ -1,31 +1,32 @@
 """How fast one worker can be fed, with no model to wait for."""
 
 import time
-from functools import partial
 from typing import Any
 
-from funnelrank.features.encoder import Encoder
-from funnelrank.features.fitting.fit import fit_encoding
+from funnelrank.features.collections import Collections
+from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.stream.pool import default_threads, streaming
-from funnelrank.stream.rows import sampled, training_rows
+from funnelrank.stream.feed import Feed
+from funnelrank.stream.packing import Destination, Packer
+from funnelrank.stream.pool import default_threads
+from funnelrank.stream.requests import listwise_column
 from funnelrank.stream.schedule import Schedule, choose_order
 
 _MOST_SECONDS = 10
 
 
-def stream_speed(job: Job, manifest: Manifest) -> dict[str, Any]:
-    """Streams an epoch, or as much of it as the time allows. Rows count as `train` counts them: after sampling."""
-    encoder = Encoder(encoding := fit_encoding(job, manifest), job.graph, job.data.weight)
+def stream_speed(job: Job, manifest: Manifest, encoding: Encoding) -> dict[str, Any]:
+    """Runs training's feed for an epoch, or for as long as the time allows. Rows count after sampling."""
     schedule = Schedule(manifest, choose_order(job, manifest, encoding))
-    cores = job.launch.share_of_cores(job.launch.workers[1])
-    threads, rows, began = job.data.threads or default_threads(cores), 0, time.perf_counter()
-    steps = range(schedule.steps_per_epoch)
-    stream = partial(training_rows, encoder.reader(manifest), schedule, steps, 0, 1, job.thinning)
-    with streaming(stream, threads, lambda runs: sampled(encoder.join(runs))) as batches:
-        for batch in batches:
-            rows += len(batch)
-            if (seconds := time.perf_counter() - began) > _MOST_SECONDS:
+    packer = Packer(encoding, Collections(job, encoding), bool(listwise_column(job)), Destination())
+    feed = Feed(job, encoding, manifest, schedule, packer, workers=1)
+    threads = job.data.threads or default_threads(job.launch.share_of_cores(job.launch.workers[1]))
+    rows, began = 0, time.perf_counter()
+    with feed.batches(range(schedule.steps_per_epoch), 0, threads) as batches:
+        for fed in batches:
+            rows += len(fed.packed.batch)
+            seconds = time.perf_counter() - began
+            if seconds > _MOST_SECONDS:
                 break
     return {"rows_per_second": rows / seconds, "rows": rows, "seconds": seconds, "threads": threads}

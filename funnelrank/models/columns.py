@@ -33,13 +33,6 @@ class Select:
     def __call__(self, flat: Tensor) -> Tensor:
         if self.takes_all:
             return flat
-        return self._join(flat.split(self._widths, 1), True)
-
-    def split(self, flat: Tensor) -> tuple[Tensor, Tensor]:
-        """The wanted columns, and the others."""
         runs = flat.split(self._widths, 1)
-        return self._join(runs, True), self._join(runs, False)
-
-    def _join(self, runs: Sequence[Tensor], wanted: bool) -> Tensor:
-        taken = [run for run, each in zip(runs, self._wanted, strict=True) if each == wanted]
+        taken = [run for run, is_wanted in zip(runs, self._wanted, strict=True) if is_wanted]
         return torch.cat(taken, 1) if len(taken) > 1 else taken[0] if taken else runs[0][:, :0]

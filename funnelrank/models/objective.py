@@ -1,11 +1,9 @@
 """Each task's loss, as the task graph defines it."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from funnelrank.features.batch import Batch
 from funnelrank.job.graph import TaskGraph
 from funnelrank.models.inputs import Labelling
 from funnelrank.models.ranker import Outputs
@@ -15,15 +13,10 @@ class Objective:
     def __init__(self, graph: TaskGraph, label_means: dict[str, float]) -> None:
         self._graph = graph
         self._units = {name: label_means[name] for name, task in graph.tasks.items() if task.kind == "amount"}
-        self._on_every_row = np.array([[task.learns_from_product] for task in graph.tasks.values()])
-
-    def weights(self, batch: Batch) -> np.ndarray:
-        """[tasks]: the weight of the rows that count for each task. Its loss is a mean over those."""
-        labels = np.where(self._on_every_row, batch.joint.T, batch.own.T)
-        return np.asarray((batch.weight * ~np.isnan(labels)).sum(axis=1, dtype=np.float64))
+        self._on_every_row = [task.learns_from_product for task in graph.tasks.values()]
 
     def losses(self, outputs: Outputs, labels: Labelling, totals: Tensor, requests: Tensor | None = None) -> Tensor:
-        """[tasks]: this batch's part of each loss. `totals` is `weights`, summed over the workers; 0 gives a sum.
+        """[tasks]: this batch's part of each loss. `totals` is `task_weights`, summed over the workers; 0 gives a sum.
 
         `requests` has the first row of each row's request. Without it, the listwise terms are left out.
         """

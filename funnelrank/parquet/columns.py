@@ -161,7 +161,8 @@ def _whole_floats(name: str, column: pa.Array) -> pa.Array:
 
 def as_numbers(name: str, column: pa.Array) -> np.ndarray:
     """Float64, with NaN for what is missing. Any kind of time is in seconds: since 1970, or since midnight."""
-    if types.is_integer(column.type) or types.is_floating(column.type):
+    is_dense_boolean = types.is_boolean(column.type) and not column.null_count
+    if is_dense_boolean or types.is_integer(column.type) or types.is_floating(column.type):
         return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
     column = plain(column)
     if types.is_date(column.type):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from funnelrank.embeddings.capacity import Part, planned_parts
-from funnelrank.embeddings.collections import Collections
 from funnelrank.embeddings.planning import RESERVED, Cluster
 from funnelrank.errors import UserError
+from funnelrank.features.collections import Collections
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
 from funnelrank.models.memory import COPIES_IN_TRAINING, ranker_within

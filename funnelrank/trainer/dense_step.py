@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.collections import COUNTS
 from funnelrank.embeddings.lookup import Lookup
-from funnelrank.embeddings.packing import Unpacked
 from funnelrank.embeddings.shards import Shard, whole
+from funnelrank.embeddings.unpacking import Unpacked
+from funnelrank.features.collections import COUNTS
 from funnelrank.inference.network import Network
 from funnelrank.models.gates import Weighing
 from funnelrank.trainer import onednn
@@ -23,7 +23,6 @@ from funnelrank.trainer.balancers.base import Signals, State
 from funnelrank.trainer.dense_optimizer import DenseOptimizer
 from funnelrank.trainer.health import Health
 from funnelrank.trainer.reduction import sum_over_workers
-from funnelrank.trainer.repeats import Repeats
 from funnelrank.trainer.telemetry.diagnostics import gram_matrix
 from funnelrank.trainer.telemetry.tally import Tally
 
@@ -37,8 +36,7 @@ class _Forward(NamedTuple):
 
 
 class DenseStep:
-    def __init__(self, network: Network, rows: int) -> None:
-        """`rows` is the usual size of this worker's batch."""
+    def __init__(self, network: Network) -> None:
         job, device = network.job, network.team.device
         self._network, self._job, self._workers = network, job, network.team.size
         self.optimizer, self.tally = DenseOptimizer(job, network.ranker), Tally(list(job.tasks), device)
@@ -53,12 +51,10 @@ class DenseStep:
         balanced = [task.weight > 0 and not (task.stop_gradient and balancer.needs_gram) for task in job.tasks.values()]
         self._balanced = torch.tensor(balanced, device=device)
         self._is_plain_cpu = device.type == "cpu" and job.train.precision != "bf16"
-        repeats = Repeats(network.encoding, network.ranker.encoder, rows)
-        self.repeats = repeats if self._is_plain_cpu and repeats.repays and not balancer.needs_gram else None
 
     def __call__(self, lookup: Lookup) -> list[Tensor]:
         """Gives a gradient for each of the lookup's vectors, and then the weights of each of `gates`."""
-        forward = self._forward(lookup, self.repeats)
+        forward = self._forward(lookup)
         has_rows = forward.batch.totals > 0  # [tasks], on any worker
         active = has_rows & self._balanced
         coefficients, balance = self._weigh(forward, active)
@@ -82,10 +78,10 @@ class DenseStep:
 
     def gram(self, lookup: Lookup) -> Tensor:
         """This worker's part of `Signals.gram`, with no step."""
-        forward = self._forward(lookup, None)
+        forward = self._forward(lookup)
         return gram_matrix(forward.losses, forward.vectors)
 
-    def _forward(self, lookup: Lookup, repeats: Repeats | None) -> _Forward:
+    def _forward(self, lookup: Lookup) -> _Forward:
         network = self._network
         self.optimizer.fill_ranker(with_average=False)
         vectors = {key: each.detach().requires_grad_(key != COUNTS) for key, each in lookup.vectors.items()}
@@ -100,8 +96,6 @@ class DenseStep:
                 stack.enter_context(torch.autocast(network.team.device.type, torch.bfloat16, cache_enabled=False))
             if self._is_plain_cpu and onednn.MKL_IS_SLOW:
                 stack.enter_context(onednn.OneDnnProducts())
-            if repeats:
-                stack.enter_context(repeats.applied(batch.hints))
             outputs = network.ranker(inputs)
         losses = network.objective.losses(outputs, batch.labels, batch.totals, batch.requests)
         weights = [tapped[gate.tap].detach() for gate in self.gates]

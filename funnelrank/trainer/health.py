@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.packing import Unpacked
+from funnelrank.embeddings.unpacking import Unpacked
 from funnelrank.errors import Diverged, listing
 from funnelrank.inference.network import Network
 from funnelrank.trainer.telemetry.tally import Tally

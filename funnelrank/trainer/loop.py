@@ -17,8 +17,9 @@ from funnelrank.inference.network import Network
 from funnelrank.inference.validation import Validator
 from funnelrank.runs.checkpoints import Progress
 from funnelrank.runs.folder import Setup
+from funnelrank.stream.feed import FedBatch, Feed
+from funnelrank.stream.packing import Packed
 from funnelrank.stream.schedule import Schedule
-from funnelrank.trainer.feed import Feeder
 from funnelrank.trainer.health import MOST_DROPPED_IN_A_ROW
 from funnelrank.trainer.recorder import Recorder, recording
 from funnelrank.trainer.step import Stepper, matmul_precision
@@ -26,6 +27,7 @@ from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use
 from funnelrank.trainer.telemetry.display import Display
 from funnelrank.trainer.telemetry.monitor import Telemetry, monitoring
 from funnelrank.trainer.telemetry.tracing import Tracer
+from funnelrank.workers.lockstep import Offer, lockstep
 from funnelrank.workers.team import Team
 
 # The cosines cost a backward pass for each task, so most lines of the log go without.
@@ -50,7 +52,7 @@ class _Loop:
         self._network = network = Network(job, setup.encoding, team, training_rows=rows)
         self._stepper = Stepper(network, self._last_step)
         dense = self._stepper.dense
-        self._feed = Feeder(setup, network, dense.repeats.find if dense.repeats else None)
+        self._feed = Feed(job, setup.encoding, setup.train, self._schedule, network.tables.packer, team.size)
         self._tally = dense.tally
         self._validator = Validator(network, setup.valid, setup.run) if setup.valid else None
         if recorder.saved:
@@ -100,10 +102,10 @@ class _Loop:
 
     def _train(self) -> None:
         job, clock, progress = self._job, self._team.clock, self._progress
-        feeding = self._feed.batches(self._schedule, range(progress.step, self._last_step), self._recorder.is_due)
+        feeding = self._feed.batches(range(progress.step, self._last_step), self._team.rank, self._network.threads)
         with feeding as batches, closing(Tracer(self._setup, self._team)) as tracer:
             clock.restart()
-            for fed, following in pairwise(chain(batches, [None])):
+            for fed, following in pairwise(chain(self._in_lockstep(batches), [None])):
                 assert fed
                 latest = (
                     following or fed
@@ -138,6 +140,18 @@ class _Loop:
                     return
                 if latest.stop:
                     raise self._stopped()
+
+    def _in_lockstep(self, batches: Iterator[FedBatch]) -> Iterator[Offer[Packed]]:
+        """Gives each batch the shape that all the workers pad to, and the counts of the global batch."""
+
+        def offer(fed: FedBatch) -> Offer[Packed]:
+            return Offer(fed.packed, fed.packed.shape, fed.counts)
+
+        blank = offer(self._feed.batch_of([]))
+        for agreed in lockstep(self._team, map(offer, batches), blank, self._recorder.is_due):
+            packed = self._network.tables.packer.repacked(agreed.batch, agreed.shape)
+            packed.set_totals(agreed.counts[1 : 1 + packed.batch.tasks])
+            yield agreed._replace(batch=packed)
 
     def _every(self, steps: int | None) -> bool:
         """True at each multiple of `steps`, and at the end of each epoch."""

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from funnelrank.embeddings.lookup import Lookup
-from funnelrank.embeddings.packing import Shape
 from funnelrank.errors import Error, UserError
 from funnelrank.inference.network import Network
+from funnelrank.stream.packing import Shape
 from funnelrank.trainer.capture import Captured
 from funnelrank.trainer.dense_step import DenseStep
 from funnelrank.trainer.reduction import reducing_by

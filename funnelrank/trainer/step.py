@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from funnelrank.embeddings.packing import Packed
 from funnelrank.embeddings.shards import Shard
 from funnelrank.embeddings.tables import Request
 from funnelrank.inference.network import Network
 from funnelrank.seeds import derive_seed
+from funnelrank.stream.packing import Packed
 from funnelrank.trainer.counting import Counting
 from funnelrank.trainer.dense_step import DenseStep
 from funnelrank.trainer.runner import Runner
@@ -20,7 +20,7 @@ class Stepper:
     def __init__(self, network: Network, steps: int) -> None:
         """`steps` is the length of the whole run."""
         self._network, rows = network, -(-network.job.train.batch_size // network.team.size)
-        self.dense = DenseStep(network, rows)
+        self.dense = DenseStep(network)
         self._runner = Runner(self.dense, network, rows, steps)
         job = network.job
         self.counting = Counting(network.tables.counts(), max(steps // job.train.epochs, 1), bool(job.run.warm_start))
@@ -43,8 +43,6 @@ class Stepper:
         gradients, self.gate_weights = outputs[: len(lookup.vectors)], outputs[len(lookup.vectors) :]
         clock.charge("dense")
 
-        if self._requested:
-            tables.advance(self._requested)
         lookup.update(gradients)
         clock.charge("lookup")
         return gram

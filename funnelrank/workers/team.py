@@ -96,6 +96,15 @@ class Team:
         self.clock.charge("exchange")
         return rows.numpy()
 
+    def all_to_all(self, numbers: np.ndarray) -> np.ndarray:
+        """Sends row `i` of [workers, numbers] to worker `i`, and returns the rows that came. No GPU waits for it."""
+        outgoing = torch.from_numpy(np.ascontiguousarray(numbers))
+        incoming = torch.empty_like(outgoing)
+        self.clock.charge("lookup")
+        dist.all_to_all_single(incoming, outgoing, group=self.host_group)
+        self.clock.charge("exchange" if self.size > 1 else "lookup")
+        return incoming.numpy()
+
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over workers, on the device and in place."""
         if self.size > 1:

@@ -142,7 +142,8 @@ def test_an_initial_weight_depends_on_its_seed_table_and_place_and_not_on_the_sh
 def planned(setup, **cluster):
     defaults = {"workers": 4, "workers_per_node": 4, "device": "cpu", "host_memory": 2**34, "device_memory": 0}
     plan = plan_tables(setup.job, setup.encoding, Cluster(**defaults | cluster))
-    return dict(zip(setup.encoding.tables, plan.plan["bags"].values(), strict=True))
+    placed = {key: table for collection in plan.plan.values() for key, table in collection.items()}
+    return {name: placed[f"t{at}"] for at, name in enumerate(setup.encoding.tables)}
 
 
 def test_the_plan_uses_only_fused_kernels_and_a_table_can_be_pinned(tmp_path):

@@ -176,7 +176,7 @@ def a_traced_step(setup, team):
     network = Network(setup.job, setup.encoding, team)
     network.tables.initialise()
     stepper = Stepper(network, STEPS)
-    batch = packed(network, stepper, whole_batch(setup))
+    batch = packed(network, whole_batch(setup))
     for number in range(1, 6):  # the first are held against eager steps
         stepper.step(number, batch, batch)
     with torch.profiler.profile() as profile:

@@ -36,7 +36,6 @@ FAMILY = {
         | {"seen": SEEN | {"timestamps": "seen_at"}, "met": SEEN | {"encoder": "transformer"}, "liked": "sequence"}
         | {"tags": {"type": "id", "table": "user"}, "slot": {"type": "category", "role": "bias"}}
     },
-    "repeats": {"features": FEATURES | {"every": {"type": "category", "columns": "every*"}}},
     "plug-in": {"model": {"sharing": "embedding", "tower": "tests.plugins:Centred"}},
 }
 
@@ -45,7 +44,6 @@ def family_log(rows):
     table, random = funnel(rows), np.random.default_rng(1)
     lists = pa.array([random.integers(0, 50, size) for size in random.integers(0, 6, rows)])
     more = dict.fromkeys(("seen", "seen_at", "met", "liked", "tags"), lists)
-    more |= {f"every{at}": np.arange(rows) % at for at in (2, 3, 4, 5)}
     more["slot"] = pa.array(random.integers(0, 3, rows), mask=random.random(rows) < 0.2)
     more["request"] = np.cumsum(random.random(rows) < 0.15)
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | more)

@@ -60,13 +60,12 @@ def hindrances(job):
         stepper, recordings = Stepper(network, 4), []
         shape = (128, *[16] * len(network.tables.packer.histories))
         for batch in batches:
-            lookup = network.tables.lookup(network.tables.request(packed(network, stepper, batch, shape)))
+            lookup = network.tables.lookup(network.tables.request(packed(network, batch, shape)))
             with Recording() as recording:
                 stepper.dense(lookup)
             recording.addresses -= {address(lookup.words), *map(address, lookup.vectors.values())}
             recordings.append(recording)
         assert len(recording.operators) > 100 and int(stepper.dense.tally.overall["kept"]) == 4
-        assert (stepper.dense.repeats is not None) == ("every" in job["features"])
     found = {
         "reads a value": any(each.reads for each in recordings),
         "changes its operators": any(each.operators != recording.operators for each in recordings),
@@ -111,7 +110,7 @@ def operators_outside_the_dense_step(folder, features, monkeypatch):
         network = Network(setup.job, setup.encoding, team)
         network.tables.initialise()
         stepper = Stepper(network, 2)
-        batch = packed(network, stepper, whole_batch(setup))
+        batch = packed(network, whole_batch(setup))
         stepper.step(1, batch, batch)
         with torch.profiler.profile() as profile:
             stepper.step(2, batch, batch)

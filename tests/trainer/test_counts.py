@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import funnelrank
-from funnelrank.embeddings.collections import COUNTS
+from funnelrank.features.collections import COUNTS
 from funnelrank.features.encoder import Encoder
 from funnelrank.inference.network import Network
 from funnelrank.models.counts import CountReader

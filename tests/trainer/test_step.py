@@ -142,7 +142,7 @@ def test_two_workers_that_compile_agree_with_one_that_does_not(job, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gated", "snr", "noise", "pareto", "histories", "repeats", "plug-in", "listwise"])
+@pytest.mark.parametrize("name", ["gated", "snr", "noise", "pareto", "histories", "plug-in", "listwise"])
 @pytest.mark.usefixtures("compiler")
 def test_a_compiled_step_agrees_with_an_eager_one(tmp_path, name):
     write(family_log(1300), tmp_path / "train" / "a.parquet")

@@ -1,6 +1,6 @@
 """What a type of feature is: a class that fits, encodes, grows and describes itself."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -61,10 +61,6 @@ class Encoded(NamedTuple):
     values: np.ndarray | None = None  # [width, rows]
 
 
-Stack = Callable[[pa.Array], tuple[np.ndarray, np.ndarray | None]]
-"""From the columns of like features, end to end, to their ids and any values, each [features, rows]."""
-
-
 class Input(NamedTuple):
     """What a column of a request holds."""
 
@@ -122,14 +118,6 @@ class FeatureType(Stored):
 
     def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
         """`others` is for a derived type."""
-        raise NotImplementedError
-
-    def likeness(self, tables: Mapping[str, Table]) -> Hashable:
-        """Features with the same likeness can be stacked, which is faster for a request. By default none can."""
-        return None
-
-    @classmethod
-    def stack(cls, features: Sequence[Any], tables: Mapping[str, Table]) -> Stack:
         raise NotImplementedError
 
     def grown_from(self, old: Self) -> Self:

@@ -1,17 +1,15 @@
 """`id` and `category`, or lists of them. They differ only in their table: hashed, or with a vocabulary."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Columns
-from funnelrank.features.keymaps import Direct, Hashed, StackedTables, Table, Vocabulary, by_frequency, plain_keys
-from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, Stack, bags_of
+from funnelrank.features.keymaps import Direct, Table, Vocabulary, by_frequency, plain_keys
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, bags_of
 from funnelrank.features.types.keyed import Keyed
 from funnelrank.parquet.columns import BadColumn, is_list, plain
 
@@ -48,21 +46,6 @@ class Keys(Keyed):
                 "Write it the same way in all files."
             )
         return Encoded(self.rows_of(column, table))
-
-    def likeness(self, tables: Mapping[str, Table]) -> Hashable:
-        table = tables[self.table]
-        assert not isinstance(table, Direct)
-        if self.is_list or self.pad is not None or (isinstance(table, Hashed) and table.keys == "text"):
-            return None
-        return table.kind, table.keys
-
-    @classmethod
-    def stack(cls, features: Sequence[Self], tables: Mapping[str, Table]) -> Stack:
-        return partial(_stacked, StackedTables([tables[each.table] for each in features]))
-
-
-def _stacked(tables: StackedTables, columns: pa.Array) -> tuple[np.ndarray, None]:
-    return tables.rows_of(columns), None
 
 
 def _served(column: FeatureColumn, keys: pa.ChunkedArray, table: Table) -> Any:

@@ -1,6 +1,6 @@
 """`number`: a bin, which has an embedding, and a value that is near linear about the centre and tames outliers."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -9,12 +9,10 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Columns
-from funnelrank.features.keymaps import MISSING, Table
-from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, LookedUp, Stack
+from funnelrank.features.kernels.numbers import encode_numbers, padded_edges
+from funnelrank.features.keymaps import Table
+from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, LookedUp
 from funnelrank.parquet.columns import KeyKind, as_numbers, in_one_unit
-
-_LARGEST_VALUE = 10.0
-_MOST_COMPARED_EDGES = 128
 
 
 class Number(LookedUp):
@@ -73,65 +71,21 @@ class Number(LookedUp):
         return {self.name: number_input(self.centre, self.is_time)}
 
     @cached_property
-    def _alone(self) -> "_Numbers":
-        return _Numbers([self])
+    def _parameters(self) -> tuple[np.ndarray, float, float, float, float, bool]:
+        low, high = self.range or (-np.inf, np.inf)
+        return padded_edges(self.edges), low, high, self.centre, self.scale, self.is_float32
 
     def encode(self, rows: Columns, tables: Mapping[str, Table], others: Mapping[str, Encoded]) -> Encoded:
-        bins, values = self._alone(rows[self.name])
-        return Encoded(bins[0], values)
-
-    def likeness(self, tables: Mapping[str, Table]) -> Hashable:
-        return self.kind, self.is_time
-
-    @classmethod
-    def stack(cls, features: Sequence[Self], tables: Mapping[str, Table]) -> Stack:
-        return _Numbers(features)
-
-
-class _Numbers:
-    """Encodes one feature's column, or those of several, end to end. Each parameter is [features, 1]."""
-
-    def __init__(self, features: Sequence[Number]) -> None:
-        self._name, self._is_time = features[0].name, features[0].is_time
-        fitted = [(each.centre, each.scale, *(each.range or (-np.inf, np.inf))) for each in features]
-        self._centre, self._scale, self._low, self._high = np.array(fitted).T[..., None]
-        self._narrow = np.flatnonzero([each.is_float32 for each in features])
-        self._edges = np.full((len(features), max(len(each.edges) for each in features)), np.nan)  # none reaches NaN
-        for edges, each in zip(self._edges, features, strict=True):
-            edges[: len(each.edges)] = each.edges
-
-    def __call__(self, columns: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        numbers = in_one_unit(self._name, columns, self._is_time).reshape(len(self._edges), -1)
-        numbers = np.minimum(np.maximum(numbers, self._low), self._high)
-        with np.errstate(over="ignore"):
-            if len(self._narrow):
-                numbers[self._narrow] = numbers[self._narrow].astype(np.float32)
-            values = _asinh((numbers - self._centre) / self._scale).astype(np.float32)
-        bins, values = _bins(numbers, self._edges), values.clip(-_LARGEST_VALUE, _LARGEST_VALUE)
-        if np.count_nonzero(missing := np.isnan(numbers)):
-            bins[missing], values[missing] = MISSING, 0.0
-        return bins, values
+        numbers = in_one_unit(self.name, rows[self.name], self.is_time)
+        bins, values = np.empty(len(numbers), np.int32), np.empty(len(numbers), np.float32)
+        encode_numbers(numbers, *self._parameters, np.empty(len(numbers)), bins, values)
+        return Encoded(bins, values[None])
 
 
 def number_input(example: float, is_time: bool) -> Input:
     if is_time:
         return Input("time", False, f"{np.datetime64(int(example), 's')}Z")
     return Input("number", False, example)
-
-
-def _asinh(numbers: np.ndarray) -> np.ndarray:
-    """Twice as fast as NumPy's without AVX-512. Near zero the logarithm would lose bits that a float32 keeps."""
-    sizes = np.abs(numbers)
-    values, small = np.copysign(np.log(sizes + np.sqrt(sizes * sizes + 1)), numbers), np.flatnonzero(sizes < 0.01)
-    values.put(small, np.arcsinh(numbers.take(small)))
-    return np.asarray(values)
-
-
-def _bins(numbers: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """How many edges each number has reached. Counting them beats a search, whose branches cannot be predicted."""
-    if edges.shape[1] > _MOST_COMPARED_EDGES:
-        return np.array([own.searchsorted(each, "right") for own, each in zip(edges, numbers, strict=True)], np.int32)
-    return np.asarray((numbers >= edges.T[..., None]).view(np.uint8).sum(0, dtype=np.uint8), np.int32)
 
 
 def fit_edges(numbers: np.ndarray, bins: int) -> list[float]:

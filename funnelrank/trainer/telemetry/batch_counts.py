@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from funnelrank.embeddings.packing import Packed
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import UNKNOWN, Vocabulary
+from funnelrank.stream.packing import Packed
 from funnelrank.trainer.telemetry.page import Value
 
 # Lookups are counted at every step. The shares need a pass over whole arrays, so they are sampled.
@@ -26,8 +26,8 @@ class BatchCounts:
         self.lookups = dict.fromkeys(encoding.tables, 0)
 
     def add(self, packed: Packed) -> None:
-        for name in packed.counts.keys() & self._tables.keys():
-            self.lookups[self._tables[name]] += packed.counts[name]
+        for name, table in self._tables.items():
+            self.lookups[table] += int(packed.column_counts[packed.columns[name]])
         if self._steps % _STEPS_BETWEEN_SAMPLES == 0:
             self._sample(packed.batch)
         self._steps += 1

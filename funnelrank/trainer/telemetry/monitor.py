@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from funnelrank.embeddings.packing import Packed
 from funnelrank.errors import Error
 from funnelrank.runs.checkpoints import Progress, Saved
 from funnelrank.runs.folder import RunFolder, Setup
+from funnelrank.stream.packing import Packed
 from funnelrank.trainer.telemetry.batch_counts import BatchCounts
 from funnelrank.trainer.telemetry.events import Events
 from funnelrank.trainer.telemetry.page import Page, Value
