@@ -11,7 +11,7 @@ ON_ONE_CORE := OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES=
 # Each test starts processes of its own, which would all compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu bench lint docs install tools locks
+.PHONY: demo test test-standin test-slow test-gpu bench lint docs install tools locks
 
 demo: $(VENV)
 	rm -rf $(DEMO)
@@ -23,14 +23,18 @@ demo: $(VENV)
 	$(BIN)/funnelrank predict $(DEMO)/run $(DEMO)/test --out $(DEMO)/predictions.parquet --keep true_click --keep true_conversion
 	@$(BIN)/python examples/shop/show.py $(DEMO)/predictions.parquet
 
-test: lint docs tools
+test: lint docs tools test-standin
 	$(ON_ONE_CORE) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The GPU tests, on eight stand-in cards. Most of them use one.
+test-standin: $(VENV)
+	$(ON_ONE_CORE) $(BIN)/python -m tests.gpu.standin 8 $(BIN)/pytest --numprocesses 2 -m 'gpu and not real_gpu' tests/gpu
 
 test-slow: $(VENV) tools
 	$(ON_ONE_CORE) $(BIN)/pytest -m slow
 
 test-gpu: $(VENV)
-	$(BIN)/pytest -m gpu tests/gpu
+	$(BIN)/pytest -m 'gpu and not standin' tests/gpu
 
 # The speed benchmarks. Run them with nothing else running. `python -m benchmarks.quality` is apart.
 bench: $(VENV) tools

@@ -21,8 +21,8 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither process is left alone with one at the end."""
-    longest = ("test_guides.py", "test_ray.py", "test_real_data.py", "test_step.py", "test_survival.py")
-    items.sort(key=lambda item: item.path.name not in longest)
+    longest = ("guides", "ray", "real_data", "several_cards", "step", "survival")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ TorchRec finds the sizes of its messages on the device, so the host waits for th
 kind of sharding in each collection. Here the hosts tell each other the sizes, which they counted while packing.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,21 +48,24 @@ class Route:
         self._my_places, self._my_keys = self._places[dist.get_rank(group)], [feature.key for feature in mine]
         # Every worker has a part of each row-wise table, so those ids are split by their values and not by features.
         sent = [feature for features in by_worker for feature in features]
-        self._block_sizes = None
-        if sent[0].rows_in_a_shard:
-            sent = mine
-            self._block_sizes = torch.tensor([feature.rows_in_a_shard for feature in sent], device=device).int()
+        self._is_row_wise = sent[0].rows_in_a_shard is not None
+        sent = mine if self._is_row_wise else sent
+        self._sent, self._device = sent, device
         self._sent_keys = [feature.key for feature in sent]
         self._select = ColumnSelection([feature.column for feature in sent], device)
         by_feature = np.arange(self._workers * len(mine)).reshape(self._workers, -1).T.ravel().tolist()
         self._regroup = ColumnSelection(by_feature, device)
+
+    @cached_property
+    def _block_sizes(self) -> Tensor:
+        return torch.tensor([feature.rows_in_a_shard for feature in self._sent], dtype=torch.int32, device=self._device)
 
     def send(self, columns: Jagged, sent_counts: np.ndarray, received_counts: np.ndarray) -> InFlight:
         """Starts the exchange. Both counts are [features, workers]."""
         selected, rows = self._select(columns), columns.lengths.shape[1]
         features = _keyed(self._sent_keys, selected.ids, selected.lengths, rows, selected.counts)
         outgoing, order_of_ids = features, None
-        if self._block_sizes is not None:
+        if self._is_row_wise:
             outgoing, order_of_ids = bucketize_kjt_before_all2all(
                 features, self._workers, self._block_sizes, output_permute=self._gives_items
             )

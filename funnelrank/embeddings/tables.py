@@ -53,8 +53,6 @@ class Tables:
             else ShardedTables(job, collections, self.packer, plan, team, device)
         )
         self._stream = torch.cuda.Stream(team.device) if is_on_gpu else None
-        if self._stream:  # it reads the indexes that the backend has just made
-            self._stream.wait_stream(torch.cuda.current_stream())
 
     def initialise(self, but: Container[str] = ()) -> None:
         for shard in self.weights():

@@ -1,5 +1,6 @@
 """Reads a packed batch on the device. Every size is known on the host, so nothing here waits for the device."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -62,9 +63,13 @@ class ColumnSelection:
     """Takes some columns of a `Jagged`, in a fixed order and perhaps more than once, with one kernel."""
 
     def __init__(self, columns: list[int], device: torch.device) -> None:
-        self._on_host = np.array(columns, np.intp)
-        self.on_device = torch.tensor(columns, dtype=torch.int32, device=device)
+        self._on_host, self._device = np.array(columns, np.intp), device
         self._is_in_order = columns == list(range(len(columns)))
+
+    @cached_property
+    def on_device(self) -> Tensor:
+        """The columns. This is made at its first use, so that it belongs to the stream that uses it."""
+        return torch.tensor(self._on_host, dtype=torch.int32, device=self._device)
 
     def __call__(self, jagged: Jagged) -> Jagged:
         if self._is_in_order and len(self._on_host) == len(jagged.counts):

@@ -11,6 +11,7 @@ from funnelrank.embeddings.planning import HAS_GPU_KERNELS, Cluster, on_devices,
 from funnelrank.embeddings.shards import Shard, whole
 from funnelrank.embeddings.tables import Tables
 from funnelrank.embeddings.unpacking import Unpacked
+from funnelrank.errors import UserError
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.schema import Job
@@ -18,6 +19,7 @@ from funnelrank.models.inputs import Inputs
 from funnelrank.models.memory import host_memory, ranker_within
 from funnelrank.models.objective import Objective
 from funnelrank.stream.pool import default_threads
+from funnelrank.workers.cards import why_fbgemm_cannot_run
 from funnelrank.workers.team import Team
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class Network:
         own = _cluster(team, team.device)
         memory = own.device_memory or own.host_memory
         self.ranker = team.alone(lambda: ranker_within(job, encoding, memory, training_rows)).to(team.device)
-        device = torch.device("cpu") if _tables_stay_on_host(job.embeddings.placement, team) else team.device
+        device = torch.device("cpu") if _tables_stay_on_host(job, team) else team.device
         cluster = _cluster(team, device)
         plan = team.lead(lambda: plan_tables(job, encoding, cluster, by_item))
         self.tables = Tables(job, encoding, on_devices(plan, team.each(lambda: str(device))), team, device, by_item)
@@ -64,20 +66,31 @@ class Network:
         return [*self.tables.weights(), *self.tables.counts(), *self.dense_weights()]
 
 
-def _tables_stay_on_host(placement: str, team: Team) -> bool:
+def _tables_stay_on_host(job: Job, team: Team) -> bool:
+    placement = job.embeddings.placement
     if placement == "host":
         return True
     if team.device.type == "cpu":
         if placement == "uvm" and team.is_leader:
             log.info("embeddings.placement is uvm, but there is no GPU to cache on: the tables stay in host memory.")
         return True
-    if all(team.each(lambda: HAS_GPU_KERNELS)):
-        return False
+    if not all(team.each(lambda: HAS_GPU_KERNELS)):
+        reason, cure = "this is FBGEMM's CPU build", "Install fbgemm-gpu in place of fbgemm-gpu-cpu"
+    else:
+        reasons = [reason for reason in team.each(lambda: why_fbgemm_cannot_run(team.device.index)) if reason]
+        if not reasons:
+            return False
+        reason, cure = reasons[0], "Use a card that docs/install.md lists for the tables"
+        if job.launch.device == "cuda":
+            raise UserError(
+                f"launch.device is cuda, but {reason}. Set embeddings.placement=host, which keeps the tables in host "
+                "memory and the dense model on the card, or use a card that docs/install.md lists for the tables."
+            )
     if team.is_leader:
         log.warning(
-            "embeddings.placement is %s, but this is FBGEMM's CPU build: the tables stay in host memory, which is "
-            "slower. Install fbgemm-gpu in place of fbgemm-gpu-cpu, or set embeddings.placement=host.",
-            placement,
+            "embeddings.placement is %s, but %s: the tables stay in host memory, which is slower. %s, or set "
+            "embeddings.placement=host.",
+            *(placement, reason, cure),
         )
     return True
 

@@ -30,7 +30,7 @@ def _main(folder: Path, workers: int, launcher: int, rank: int) -> None:
     log_to_stderr(level)
     torch.set_num_threads(settings.share_of_cores(workers))  # MKL holds OMP_NUM_THREADS to the physical cores
     store = dist.FileStore(str(folder / "store"), workers)
-    device = choose_device(settings, rank, workers)
+    device = choose_device(settings, rank, workers, is_quiet=True)  # the launcher has said why
     with joined(device, settings.timeout, store=store, rank=rank, world_size=workers) as team:
         try:
             outcome = (work(team),)

@@ -1,6 +1,7 @@
 """Makes this process a worker."""
 
 import atexit
+import logging
 import os
 import sys
 import threading
@@ -18,8 +19,10 @@ from funnelrank.launch import Work
 from funnelrank.launch.allocator import keep_freed_memory
 from funnelrank.launch.gloo import let_gloo_finish
 from funnelrank.launch.signals import on_stop_signal
+from funnelrank.workers.cards import why_torch_cannot_run
 from funnelrank.workers.team import Team
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -43,9 +46,13 @@ def run_as_started(settings: Launch, prepare: Callable[[], Work[T]]) -> T:
         return team.lead(prepare)(team)
 
 
-def choose_device(settings: Launch, local_rank: int, local_workers: int) -> torch.device:
-    gpus = torch.cuda.device_count()
-    if settings.device == "cpu" or (settings.device == "auto" and not gpus):
+def choose_device(settings: Launch, local_rank: int, local_workers: int, is_quiet: bool = False) -> torch.device:
+    """Returns this worker's device. All the workers of a machine get the same kind."""
+    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if not gpus and settings.device != "cuda":
+        return torch.device("cpu")
+    problems = [why_torch_cannot_run(card) for card in range(min(gpus, local_workers))]
+    if not may_use_gpus(settings, problems, is_quiet or local_rank > 0):
         return torch.device("cpu")
     if gpus < local_workers:
         raise UserError(
@@ -53,6 +60,16 @@ def choose_device(settings: Launch, local_rank: int, local_workers: int) -> torc
             "Lower launch.workers, or set launch.device=cpu."
         )
     return torch.device("cuda", local_rank)
+
+
+def may_use_gpus(settings: Launch, problems: list[str | None], is_quiet: bool) -> bool:
+    """Returns whether no worker's card has a problem. If one has, `device: cuda` is an error, and `auto` says why."""
+    problem = next(filter(None, problems), None)
+    if problem and settings.device == "cuda":
+        raise UserError(f"launch.device is cuda, but {problem}, or set launch.device=cpu.")
+    if problem and not is_quiet:
+        log.warning("launch: using the CPU, because %s, or set launch.device=cpu.", problem)
+    return not problem
 
 
 @contextmanager

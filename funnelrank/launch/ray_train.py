@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 import torch
+import torch.distributed as dist
 from ray.exceptions import RayActorError
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
@@ -18,8 +19,10 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from funnelrank.console import log_to_stderr
 from funnelrank.errors import Error, Stopped
 from funnelrank.job.training import Launch
-from funnelrank.launch.process import become_worker, explained
+from funnelrank.launch.process import become_worker, explained, may_use_gpus
 from funnelrank.launch.ray_stop import POLL_SECONDS
+from funnelrank.workers.cards import why_torch_cannot_run
+from funnelrank.workers.team import Team
 
 
 def fit(settings: Launch, use_gpu: bool, resources: dict[str, float], work: Any, level: int, supervisor: Any) -> Any:
@@ -34,9 +37,11 @@ def fit(settings: Launch, use_gpu: bool, resources: dict[str, float], work: Any,
                 "supervisor": supervisor,
                 "level": level,
                 "threads": max(int(resources["CPU"]), 1),
-                "timeout": settings.timeout,
+                "settings": settings,
+                "use_gpu": use_gpu,
             },
-            torch_config=TorchConfig(timeout_s=math.ceil(settings.timeout.total_seconds())),
+            # NCCL would fail to start on a node whose driver is too old, before the workers could say so.
+            torch_config=TorchConfig(backend="gloo", timeout_s=math.ceil(settings.timeout.total_seconds())),
             scaling_config=ScalingConfig(
                 num_workers=most if fewest == most else (fewest, most),
                 use_gpu=use_gpu,
@@ -60,22 +65,23 @@ def _worker(config: dict[str, Any]) -> Any:
     log_to_stderr(config["level"])
     logging.getLogger().setLevel(logging.WARNING)  # Ray lowers it, and TorchRec then prints pages
     torch.set_num_threads(config["threads"])  # Ray does so only on a node with no OMP_NUM_THREADS
-    device, supervisor = get_device(), config["supervisor"]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    team, done = become_worker(device, threading.Event(), config["timeout"]), threading.Event()
+    supervisor, stop, done = config["supervisor"], threading.Event(), threading.Event()
+    settings: Launch = config["settings"]
+    team = become_worker(torch.device("cpu"), stop, settings.timeout)
 
     def watch() -> None:
         with suppress(RayActorError):  # Ray ends the workers with it
             while not done.wait(POLL_SECONDS):
                 if ray.get(supervisor.is_stopping.remote()):
-                    team.stop.set()
+                    stop.set()
 
     if team.is_leader:
         threading.Thread(target=watch, daemon=True).start()
     try:
         work = ray.get(config["work"])
         team.lead(partial(_begin, supervisor))
+        if config["use_gpu"]:
+            team = _on_gpus(team, settings)
         outcome: Any = (work(team),)
     except Error as error:
         outcome = error
@@ -84,6 +90,15 @@ def _worker(config: dict[str, Any]) -> Any:
     if team.is_leader:
         ray.get(supervisor.ended.remote(outcome))
     return outcome
+
+
+def _on_gpus(team: Team, settings: Launch) -> Team:
+    """Moves the workers to the GPUs that Ray gave them, unless one of those cannot be used."""
+    device = get_device()
+    if not may_use_gpus(settings, team.each(lambda: why_torch_cannot_run(device.index)), not team.is_leader):
+        return team
+    torch.cuda.set_device(device)
+    return Team(device, team.stop, settings.timeout, dist.new_group(backend="nccl", timeout=settings.timeout))
 
 
 def _begin(supervisor: Any) -> None:

@@ -18,6 +18,7 @@ from funnelrank.features.collections import COUNTS
 from funnelrank.inference.network import Network
 from funnelrank.models.gates import Weighing
 from funnelrank.trainer import onednn
+from funnelrank.trainer.alignment import AlignedProducts
 from funnelrank.trainer.balancers import BALANCERS
 from funnelrank.trainer.balancers.base import Signals, State
 from funnelrank.trainer.dense_optimizer import DenseOptimizer
@@ -96,6 +97,8 @@ class DenseStep:
                 stack.enter_context(torch.autocast(network.team.device.type, torch.bfloat16, cache_enabled=False))
             if self._is_plain_cpu and onednn.MKL_IS_SLOW:
                 stack.enter_context(onednn.OneDnnProducts())
+            if network.team.device.type == "cuda" and self._job.train.precision != "float32":
+                stack.enter_context(AlignedProducts())
             outputs = network.ranker(inputs)
         losses = network.objective.losses(outputs, batch.labels, batch.totals, batch.requests)
         weights = [tapped[gate.tap].detach() for gate in self.gates]

@@ -4,12 +4,14 @@ Each shape of batch is compiled and captured when it first appears. The first fe
 at doubling intervals, are also run in each way from the same state. A way that fails or differs is turned off.
 """
 
+import gc
 import logging
 import os
 import shutil
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -62,9 +64,18 @@ class Runner:
 
     def gram(self, lookup: Lookup, seed: int) -> Tensor:
         """The Gram matrix of the tasks' gradients, for the log. Call it before the step."""
-        with self._dry_run(seed):
-            gram = self._step.gram(lookup)
+        compute = partial(self._own_gram, lookup, seed)
+        try:
+            gram = self._team.alone(compute)
+        except UserError as error:
+            self._turn_off("capture", error)
+            gram = compute()
         return self._team.sum(gram)
+
+    def _own_gram(self, lookup: Lookup, seed: int) -> Tensor:
+        """This worker's part. It is computed eagerly, so it needs memory beside any graph's."""
+        with _within_memory("capture") if "capture" in self._ways else nullcontext(), self._dry_run(seed):
+            return self._step.gram(lookup)
 
     def _fastest(self, lookup: Lookup, tensors: list[Tensor], seed: int) -> Function:
         if lookup.shape not in self._functions:
@@ -93,10 +104,13 @@ class Runner:
             except Exception as error:  # from the compiler, CUDA or a custom module
                 cause = str(error).strip().partition("\n")[0]
                 raise UserError(f"train.{way}: {_DOING[way]} failed ({cause}).") from error
-        expected, found = (self._effects(each, tensors, seed, way == "capture") for each in (slower, functions[way]))
         tolerance = _TOLERANCE if way == "capture" or self._settings.precision == "float32" else _ROUNDED_TOLERANCE
-        pairs = zip(expected, found, strict=True)
-        if not torch.stack([(one - other).norm() <= tolerance * one.norm() + 1e-9 for one, other in pairs]).all():
+        with _within_memory(way):
+            expected = self._effects(slower, tensors, seed, way == "capture")
+            found = self._effects(functions[way], tensors, seed, way == "capture")
+            pairs = zip(expected, found, strict=True)
+            agrees = torch.stack([(one - other).norm() <= tolerance * one.norm() + 1e-9 for one, other in pairs]).all()
+        if not agrees:
             raise Error(f"train.{way}: after {_DOING[way]}, a step's result differs from that of an eager step.")
 
     def _compiled(self, function: Function, tensors: list[Tensor]) -> Function:
@@ -144,6 +158,10 @@ class Runner:
         self._ways.remove(way)
         for functions in self._functions.values():  # a capture is of the compiled step
             functions.pop("capture", None)
+        # The failed calls' frames hold their tensors and graphs, and the eager step needs that memory now.
+        for failure in (error, error.__cause__):
+            traceback.clear_frames(failure.__traceback__ if failure else None)
+        gc.collect()
 
     def _seed_noise(self, seed: int) -> None:
         """Dropout and SNR's connections draw from here. A replay copies the generator's state into a tensor first."""
@@ -155,6 +173,15 @@ class Runner:
     def _say(self, level: int, message: str) -> None:
         if self._team.is_leader:
             log.log(level, "%s", message)
+
+
+@contextmanager
+def _within_memory(way: str) -> Iterator[None]:
+    """Turns a lack of GPU memory into a reason to give this way up. A graph keeps a whole step's memory to itself."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"train.{way}: after {_DOING[way]}, the GPU has no memory left for an eager step.") from error
 
 
 def _eagerly(step: DenseStep, lookup: Lookup, words: Tensor, *vectors: Tensor) -> list[Tensor]:

@@ -26,13 +26,14 @@ class Team:
     must not itself communicate with other workers.
     """
 
-    def __init__(self, device: torch.device, stop: threading.Event, timeout: timedelta) -> None:
+    def __init__(self, device: torch.device, stop: threading.Event, timeout: timedelta, group: Any = None) -> None:
+        """`group` exchanges tensors that are on `device`. It is the default group unless it is given."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.device = device
         self.stop = stop
         """Setting this on any worker stops them all at the same step."""
         self.clock = Clock()
-        self.group: Any = dist.group.WORLD
+        self.group: Any = group or dist.group.WORLD
         self.host_group: Any = dist.new_group(backend="gloo", timeout=timeout) if device.type == "cuda" else self.group
         self._timeout = timeout
 
@@ -109,7 +110,7 @@ class Team:
         """The sum over workers, on the device and in place."""
         if self.size > 1:
             self.clock.charge("dense")
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.group)
             self.clock.charge("exchange")
         return tensor
 

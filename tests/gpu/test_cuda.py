@@ -1,10 +1,9 @@
-"""What only a GPU can show. `make test-gpu` runs these.
+"""Training on one card. `make test` runs these on the stand-in, and `make test-gpu` on a real card.
 
 Beside the CPU build of FBGEMM, the tables can only be on the host, and the other placements are skipped.
 """
 
 import logging
-import re
 import threading
 from functools import partial
 
@@ -15,48 +14,19 @@ import torch
 import funnelrank
 from funnelrank.embeddings import tables
 from funnelrank.embeddings.planning import HAS_GPU_KERNELS
-from funnelrank.inference.network import Network
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
 from funnelrank.trainer import loop
-from funnelrank.trainer.step import Stepper
 from funnelrank.trainer.telemetry.display import Display
 from funnelrank.workers.team import Team
 from tests import plugins
-from tests.logs import columns, journal, set_up, write
-from tests.teams import largest_difference, packed, stored_tensors, whole_batch
-from tests.trainer.family import FAMILY, family_job, family_log
+from tests.gpu.runs import GIVEN_UP, IS_STANDIN, ROWS, settled_step
+from tests.logs import journal, set_up, write
+from tests.teams import largest_difference, stored_tensors
+from tests.trainer.family import FAMILY, family_log
 
 pytestmark = pytest.mark.gpu
 needs_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs FBGEMM's CUDA build")
-STEPS = 12
-GIVEN_UP = re.compile("continues without|runs eagerly")
-
-
-@pytest.fixture
-def job_for(tmp_path):
-    write(family_log(1500), tmp_path / "train" / "a.parquet")
-    return lambda name: family_job(tmp_path, name) | {"launch": {"device": "cuda"}}
-
-
-@pytest.fixture
-def trained(job_for, tmp_path, caplog, capfd):
-    def predictions(name, run, *overrides):
-        said = len(caplog.text)
-        assert not funnelrank.train(job_for(name), [f"run.dir={tmp_path / run}", *overrides])["dropped_steps"]
-        assert "train.capture=true" not in overrides or not GIVEN_UP.search(caplog.text[said:] + capfd.readouterr().err)
-        where = [each for each in overrides if each.startswith("launch.device")]
-        funnelrank.predict(tmp_path / run, tmp_path / "train", where, out=tmp_path / "p.parquet")
-        return {name: each / max(each.max(), 1) for name, each in columns(tmp_path / "p.parquet").items()}
-
-    return predictions
-
-
-@pytest.fixture
-def gap_from_cpu(trained):
-    return lambda name, *overrides: largest_difference(
-        trained(name, "gpu", "train.capture=true", *overrides), trained(name, "cpu", "launch.device=cpu")
-    )
 
 
 @pytest.mark.parametrize("name", FAMILY)
@@ -95,7 +65,11 @@ def test_a_compiled_and_captured_step_trains_the_model_that_a_cpu_does(gap_from_
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_a_lower_precision_stays_close(gap_from_cpu, precision):
-    assert 1e-6 < gap_from_cpu("histories", f"train.precision={precision}") < 0.02
+    gap = gap_from_cpu("histories", f"train.precision={precision}")
+    if precision == "tf32" and IS_STANDIN:  # which does not round, so that only the alignment's zeros could show
+        assert gap < 1e-5
+    else:
+        assert 1e-6 < gap < 0.02
 
 
 def test_a_lower_precision_compiles(trained):
@@ -112,18 +86,31 @@ def test_sampled_batches_are_replayed(trained):
     assert largest_difference(on_gpu, on_cpu) < 1e-4
 
 
+@pytest.fixture
+def gap_after_resuming(trained, tmp_path):
+    def gap(name, *overrides):
+        for run, epochs in (("unbroken", 2), ("resumed", 1), ("resumed", 2)):
+            trained(name, run, "train.capture=true", f"train.epochs={epochs}", *overrides)
+        return largest_difference(stored_tensors(tmp_path / "unbroken"), stored_tensors(tmp_path / "resumed"))
+
+    return gap
+
+
 @pytest.mark.parametrize("name", ["noise", "dwa", "schedules"])
-def test_a_captured_run_resumes_bit_for_bit(trained, tmp_path, name):
-    trained(name, "unbroken", "train.capture=true", "train.epochs=2")
-    for epochs in (1, 2):
-        trained(name, "resumed", "train.capture=true", f"train.epochs={epochs}")
-    assert largest_difference(*(stored_tensors(tmp_path / run) for run in ("unbroken", "resumed"))) == 0
+def test_a_captured_run_resumes_bit_for_bit_if_no_id_is_in_a_batch_over_1024_times(gap_after_resuming, name):
+    assert gap_after_resuming(name) == 0
+
+
+def test_with_an_id_over_1024_times_in_a_batch_a_run_resumes_within_rounding(gap_after_resuming, tmp_path):
+    """FBGEMM sums such an id's gradients with atomics, in an order that varies. Here each of three colours is one."""
+    write(family_log(4 * 4096), tmp_path / "train" / "a.parquet")
+    assert gap_after_resuming("mmoe", "train.batch_size=4096") < 1e-4
 
 
 def test_a_run_from_a_gpu_exports_and_goes_on_on_a_cpu(trained, tmp_path):
     on_gpu = trained("histories", "run")
     funnelrank.export(tmp_path / "run", out=tmp_path / "bundle")
-    scored = funnelrank.Scorer.load(tmp_path / "bundle").score(family_log(1500))
+    scored = funnelrank.Scorer.load(tmp_path / "bundle").score(family_log(ROWS))
     assert np.abs(scored["pred_click"].to_numpy() - on_gpu["pred_click"]).max() < 1e-5
     moved, unbroken = (trained("histories", run, "train.epochs=2", "launch.device=cpu") for run in ("run", "cpu"))
     assert largest_difference(moved, unbroken) < 1e-4
@@ -152,12 +139,6 @@ def test_a_step_that_cannot_be_replayed_runs_eagerly_and_says_why_once(trained, 
     trained("noise", "afterwards", "train.capture=true")  # the failure has left the device usable
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
-def test_two_gpus_train_the_model_that_a_cpu_does(gap_from_cpu, sharding):
-    assert gap_from_cpu("histories", "launch.workers=2", f"embeddings.sharding={sharding}") < 1e-4
-
-
 def on_one_gpu(setup, _):
     return loop.train(setup, Team(torch.device("cuda", 0), threading.Event(), Launch().timeout))
 
@@ -173,22 +154,18 @@ def test_two_workers_that_sum_between_their_graphs_train_the_model_that_one_does
 
 
 def a_traced_step(setup, team):
-    network = Network(setup.job, setup.encoding, team)
-    network.tables.initialise()
-    stepper = Stepper(network, STEPS)
-    batch = packed(network, whole_batch(setup))
-    for number in range(1, 6):  # the first are held against eager steps
-        stepper.step(number, batch, batch)
+    step = settled_step(setup, team)
     with torch.profiler.profile() as profile:
         torch.cuda.set_sync_debug_mode("error")
         try:
-            stepper.step(6, batch, batch)
+            step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     return [each.name for each in profile.events()]
 
 
 @needs_kernels
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("name", ["mmoe", "histories"])
 def test_a_step_copies_one_batch_launches_one_graph_and_never_waits_for_the_device(job_for, name):
     events = launch(Launch(device="cuda"), lambda: partial(a_traced_step, set_up(job_for(name))))

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -32,3 +34,16 @@ def test_speed_counts_the_rows_that_training_would(job):
 def test_a_job_with_an_error_has_no_speed(job):
     result = funnelrank.check(job, ["features.absent=id"], speed=True)
     assert result["speed"] is None and result["findings"][0]["level"] == "error"
+
+
+def test_speed_packs_every_row_as_training_does_and_needs_no_torch(job, tmp_path):
+    program = """
+import sys, funnelrank
+from funnelrank.stream.packing import Packer
+pack, packed = Packer.pack, []
+Packer.pack = lambda *arguments: packed.append(pack(*arguments)) or packed[-1]
+funnelrank.check(sys.argv[1], speed=True)
+print(sum(len(batch.batch) for batch in packed), "torch" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program, job_file(job, tmp_path)], text=True)
+    assert printed.split() == ["5000", "False"]

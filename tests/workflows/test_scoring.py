@@ -1,3 +1,5 @@
+import threading
+from collections import Counter
 from contextlib import nullcontext
 
 import numpy as np
@@ -8,6 +10,7 @@ from sklearn import metrics
 
 import funnelrank
 from funnelrank import UserError
+from funnelrank.stream.packing import Packer
 from tests.logs import columns, funnel, small_job, snapshot, write
 
 TASKS = {
@@ -138,3 +141,17 @@ def test_predictions_never_become_part_of_the_data(trained, tmp_path, monkeypatc
     with pytest.raises(UserError, match="is inside DATA") if is_refused else nullcontext():
         funnelrank.predict(trained / "run", data, out=out)
     assert (tmp_path / out).exists() != is_refused
+
+
+def test_validation_packs_its_batches_in_the_pool(tmp_path, monkeypatch):
+    write(funnel(500), tmp_path / "train" / "a.parquet")
+    write(funnel(3000, seed=1), tmp_path / "valid" / "a.parquet")
+    pack, rows_by_thread = Packer.pack, Counter()
+
+    def noting_pack(packer, runs, shape):
+        rows_by_thread[threading.current_thread().name.partition("_")[0]] += sum(map(len, runs))
+        return pack(packer, runs, shape)
+
+    monkeypatch.setattr(Packer, "pack", noting_pack)
+    funnelrank.train(small_job(tmp_path, data={"valid": str(tmp_path / "valid")}))
+    assert +rows_by_thread == {"stream": 3500}
