@@ -69,7 +69,8 @@ tools:
 # The pins are chosen for the oldest supported Python. The loop checks that each has a wheel for the newer ones too.
 COMPILE := uv pip compile pyproject.toml --quiet --no-header --no-annotate \
 	--python-platform x86_64-manylinux_2_28 --only-binary :all: \
-	--extra prepare --extra ray --extra serve --extra tensorboard --extra tune --extra xgboost --extra dev
+	--extra delta --extra iceberg --extra prepare --extra ray --extra serve --extra tensorboard \
+	--extra tune --extra xgboost --extra dev
 locks:
 	$(COMPILE) --python-version 3.11 --extra cuda --output-file locks/cuda.txt
 	{ $(COMPILE) --python-version 3.11 --extra cpu --constraint locks/cuda.txt | grep -Ev '^(nvidia-|cuda-|triton=)'; \
