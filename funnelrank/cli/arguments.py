@@ -9,7 +9,9 @@ Run = Annotated[str, typer.Argument(metavar="RUN", help="The `run.dir` of a trai
 RunOrBundle = Annotated[
     str, typer.Argument(metavar="RUN|BUNDLE", help="The `run.dir` of a trained job, or a bundle that `export` wrote.")
 ]
-Data = Annotated[str, typer.Argument(metavar="DATA", help="A Parquet file, a folder, or a glob in quotes.")]
+Data = Annotated[
+    str, typer.Argument(metavar="DATA", help="A Parquet file, a folder, a glob in quotes, or a Delta or Iceberg table.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Overrides a key of the job, such as `train.epochs=3`."),

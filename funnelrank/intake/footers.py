@@ -14,13 +14,15 @@ from funnelrank.job.sources import MAX_LANES
 from funnelrank.parquet.manifest import Manifest, blaming
 from funnelrank.parquet.scanning import scan
 from funnelrank.runs.settings import settled
+from funnelrank.runs.snapshots import resumed_snapshots
 from funnelrank.stream.schedule import default_lanes
 
 
 def scan_job(job: Job) -> tuple[Job, Manifest, Manifest | None]:
     """Scans the job's data; see `settled`. The manifests record each label's minimum and maximum in each file."""
     watch = {task.label.column for task in job.tasks.values() if task.label.is_plain}
-    return settled(job, scan(job.data.train, "data.train", watch=watch), watch)
+    with resumed_snapshots(job) as pinned:
+        return settled(job, scan(job.data.train, "data.train", watch=watch, pinned=pinned), watch, pinned)
 
 
 def footer_findings(job: Job, train: Manifest, valid: Manifest | None) -> list[Finding]:

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from funnelrank.errors import UserError
 from funnelrank.job import syntax
+from funnelrank.job.overrides import Overrides, as_strings
 from funnelrank.job.schema import Job
 from funnelrank.job.section import Mistake, Section
 
@@ -23,14 +24,14 @@ MAX_BYTES = 2**19
 _MOST_PROBLEMS = 20
 
 
-def load_job(job: JobLike, overrides: Iterable[str] = ()) -> Job:
-    """`job` is a job file's path or its contents; each override is `dotted.key=value`."""
+def load_job(job: JobLike, overrides: Overrides = ()) -> Job:
+    """`job` is a job file's path or its contents."""
     return load(Job, job, overrides)
 
 
-def load(schema: type[S], source: JobLike, overrides: Iterable[str]) -> S:
+def load(schema: type[S], source: JobLike, overrides: Overrides) -> S:
     """A job, or another document that is written as one is, such as a recipe."""
-    overrides, what = list(overrides), schema.__name__.lower()
+    overrides, what = as_strings(overrides), schema.__name__.lower()
     if isinstance(source, Mapping):
         return checked(TypeAdapter(schema), _shallow(overridden(source, overrides), f"the {what}"), f"the {what}")
     origin, text = os.fspath(source), _read(source, what)

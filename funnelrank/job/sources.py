@@ -58,12 +58,18 @@ class Source(Section):
     way."""
 
     path: Annotated[list[PathText], Field(min_length=1), OneOrMore]
-    """Parquet files, folders or globs, on a disk or on S3. A folder is read to any depth."""
+    """Parquet files, folders or globs, or Delta or Iceberg tables, on a disk or on S3. A folder is read to any
+    depth."""
+    snapshot: Annotated[int, Field(ge=0)] | Annotated[str, Field(min_length=1)] | None = None
+    """The state of a table to read: a Delta version, or an Iceberg snapshot's id, branch or tag. Default: the current
+    one, or the one that a resumed run started on."""
+    catalog: Name | None = None
+    """An Iceberg catalog that is set up in `.pyiceberg.yaml`. `path` is then a table's name, such as `shop.logs`."""
     where: (
         dict[str, Annotated[Partitions, Shorthand(_condition, {"type": ["string", "integer", "boolean", "array"]})]]
         | None
     ) = None
-    """The Hive partitions to read, by column, such as `{dt: [2026-05-01, 2026-05-07]}`. A file must meet every
+    """The partitions to read, by column, such as `{dt: [2026-05-01, 2026-05-07]}`. A file must meet every
     condition. This selects partitions, and does not filter rows."""
     require_success: bool = False
     """Rejects data that has no `_SUCCESS` marker, either in every partition or at the root of the table."""

@@ -1,7 +1,9 @@
 """How the wanted columns lie in one Parquet file. The footer tells, so nothing is decoded to find out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -9,8 +11,9 @@ from funnelrank.errors import UserError
 from funnelrank.parquet.columns import require_short
 from funnelrank.parquet.footer import open_parquet
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.parquet.scanning import fingerprint, keys_from_path
+from funnelrank.parquet.scanning import fingerprint, keys_from_path, row_groups
 from funnelrank.parquet.selection import Selection
+from funnelrank.parquet.tables.projection import Projection, live_rows
 
 _BYTES = ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 _LONGEST_KEY, _BYTES_IN_AN_ITEM = 128, 4
@@ -27,6 +30,25 @@ class Layout:
     has_text: bool
     """Whether any holds bytes, which can be of any size."""
     constants: dict[str, pa.Scalar]
+    projection: Projection | None
+    """It is set for a file of a Delta or Iceberg table."""
+    top_level: set[str]
+    """The top-level columns that hold the wanted ones."""
+    deleted: np.ndarray | None
+
+    def without_deleted(self, group: int, chunks: Iterable[pa.RecordBatch]) -> Iterable[pa.RecordBatch]:
+        """Returns the chunks of a whole row group, without the rows that the file's table has deleted."""
+        if self.deleted is None:
+            return chunks
+        return live_rows(chunks, sum(row_groups(self.footer)[:group]), self.deleted)
+
+    def completed(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
+        """Returns a chunk of the `stored` columns with its partition columns, and with its table's column names."""
+        if self.projection:
+            return self.projection.apply(chunk, self.top_level)
+        for key, value in self.constants.items():
+            chunk = chunk.append_column(key, pa.repeat(value, len(chunk)))
+        return chunk
 
     def items_in_a_row(self, group: int) -> int:
         """The mean number of list items in a row. Long text counts too, since it becomes a list of words."""
@@ -49,8 +71,11 @@ def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
             "command again."
         )
     keys = keys_from_path(file, schema)
-    found = selection.find(pa.schema([*schema, *(pa.field(key, types[key]) for key in keys)]))
-    stored = {column.stored_as: column for column in found.values() if column}
+    projection = Projection(file.table, schema) if file.table else None
+    whole = projection.schema if projection else pa.schema([*schema, *(pa.field(key, types[key]) for key in keys)])
+    found = [column for column in selection.find(whole).values() if column]
+    paths = [projection.stored_path(column.path) if projection else column.stored_as for column in found]
+    stored = {path for path in paths if path is not None}
     leaves = [
         (place, leaf, name) for place, leaf in enumerate(footer.schema) for name in _names(leaf.path) if name in stored
     ]
@@ -62,7 +87,10 @@ def read_layout(manifest: Manifest, selection: Selection, at: int) -> Layout:
         for key, value in file.partition.items()
         if key in keys and key in stored
     }
-    return Layout(footer, sorted(stored.keys() - constants.keys()), lists, texts, has_text, constants)
+    top_level = {column.path[0] for column in found}
+    deleted = file.table.deleted if file.table else None
+    stored -= constants.keys()
+    return Layout(footer, sorted(stored), lists, texts, has_text, constants, projection, top_level, deleted)
 
 
 def _names(path: str) -> list[str]:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from funnelrank.errors import UserError
 from funnelrank.parquet.columns import BadColumn, is_time, item_type
-from funnelrank.parquet.files.partitions import Partition, is_integer, partition_of
+from funnelrank.parquet.files.partitions import Partition, days_of, is_integer, partition_of
 from funnelrank.parquet.holdout import Side
 from funnelrank.parquet.selection import Catalogue
+from funnelrank.parquet.tables.snapshot import Snapshot, TableFile
 from funnelrank.storage import Location
 
 FROM_PATH = {b"funnelrank": b"partition"}
@@ -37,16 +39,36 @@ class Piece(NamedTuple):
 class File:
     location: Location
     groups: tuple[int, ...]
+    """The number of rows in each row group, without any that its table has deleted."""
     fingerprint: str
     extremes: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The lowest and highest value of each watched column, where the footer has them."""
+    table: TableFile | None = None
 
     @property
     def partition(self) -> Partition:
-        return partition_of(self.location.parent.path)
+        return self.table.partition if self.table else partition_of(self.location.parent.path)
+
+    @cached_property
+    def day_fingerprint(self) -> str | None:
+        """Identifies a table's partition, if that lies within a day. It stays the same when the files are compacted."""
+        if not (self.table and days_of([self.partition])):
+            return None
+        return xxhash.xxh3_64_hexdigest(str([self.table.table_id, *self.partition.values()]).encode())
 
     def describe(self) -> dict[str, Any]:
-        return {"path": str(self.location), "groups": list(self.groups), "fingerprint": self.fingerprint}
+        described: dict[str, Any] = {
+            "path": str(self.location),
+            "groups": list(self.groups),
+            "fingerprint": self.fingerprint,
+        }
+        if self.table:
+            described["partition"] = self.partition
+        if self.day_fingerprint:
+            described["day_fingerprint"] = self.day_fingerprint
+        if self.table and self.table.deleted is not None:
+            described["deleted"] = xxhash.xxh3_64_hexdigest(self.table.deleted.astype("<i8").tobytes())
+        return described
 
 
 @dataclass(frozen=True)
@@ -73,14 +95,25 @@ class Manifest:
     def fingerprints(self) -> list[str]:
         return [file.fingerprint for file in self.files]
 
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        """The snapshots of the tables that the files belong to."""
+        return list(dict.fromkeys(file.table.snapshot for file in self.files if file.table))
+
     def files_among(self, fingerprints: Iterable[str]) -> list[File]:
-        """The files that have one of these fingerprints, and have rows. A copy of a file has the same fingerprint."""
+        """The files that have one of these fingerprints, and have rows. A copy of a file has the same fingerprint.
+
+        If a table's day is among them but none of its files is, the day was rewritten, and all its files count.
+        """
         known = set(fingerprints)
-        return [file for file in self.files if sum(file.groups) and file.fingerprint in known]
+        rewritten = known - {file.day_fingerprint for file in self.files if file.fingerprint in known}
+        files = [file for file in self.files if file.fingerprint in known or file.day_fingerprint in rewritten]
+        return [file for file in files if sum(file.groups)]
 
     def split(self, share: float, excluded: Iterable[str] = ()) -> tuple["Manifest", "Manifest"]:
         """The rows to train on, and a held-out share of the files whose fingerprints are not `excluded`."""
-        unusable, spans = set(excluded), zip(self._file_origins, self.files, strict=False)
+        unusable = {file.fingerprint for file in self.files_among(excluded)}
+        spans = zip(self._file_origins, self.files, strict=False)
         skipped = tuple((origin, sum(file.groups)) for origin, file in spans if file.fingerprint in unusable)
         side = Side(self.rows, share, False, skipped)
         return replace(self, side=side), replace(self, side=replace(side, is_held_out=True))
@@ -185,7 +218,8 @@ class Manifest:
         """The files whose rows both manifests hold. The two sides of a split share no rows."""
         if self.side and other.side == replace(self.side, is_held_out=not self.side.is_held_out):
             return []
-        return self.files_among(other.fingerprints)
+        days = [file.day_fingerprint for file in other.files if file.day_fingerprint]
+        return self.files_among([*other.fingerprints, *days])
 
     def describe(self) -> list[dict[str, Any]]:
         """The manifest as it is stored with a run."""
@@ -216,7 +250,8 @@ def blaming(where: object) -> Iterator[None]:
 
 def partition_values(files: Sequence[File]) -> dict[str, set[str]]:
     values: dict[str, set[str]] = {}
-    for folder in dict.fromkeys(file.location.parent.path for file in files):
-        for key, value in partition_of(folder).items():
+    folders = dict.fromkeys(file.location.parent.path for file in files if not file.table)
+    for partition in [*map(partition_of, folders), *(file.table.partition for file in files if file.table)]:
+        for key, value in partition.items():
             values.setdefault(key, set()).update([] if value is None else [value.lower()])
     return values

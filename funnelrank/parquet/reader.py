@@ -70,10 +70,8 @@ class Reader(Generic[T]):
                     yield partial(self._transformed, location, layout, thin(chunk) if thin else chunk)
 
     def _transformed(self, location: Location, layout: Layout, chunk: pa.RecordBatch) -> T:
-        for key, value in layout.constants.items():
-            chunk = chunk.append_column(key, pa.repeat(value, len(chunk)))
         with blaming(location):
-            return self._transform(self._select(chunk))
+            return self._transform(self._select(layout.completed(chunk)))
 
     def _unchanged(self, piece: Piece, layout: Layout, most_rows: int, skipped: int) -> Iterator[pa.RecordBatch]:
         """Yields a chunk only if the file matched the manifest both before and after the chunk was read."""
@@ -107,7 +105,8 @@ class Reader(Generic[T]):
             # Even chunks end about where the piece does, so that few rows past it are decoded.
             offset, even = 0, ceil(piece.stop / ceil(piece.stop / most_rows))
             # Arrow cannot seek inside a row group, so the rows before `start` are decoded and dropped.
-            for chunk in parquet.iter_batches(even, [piece.group], layout.stored, use_threads=False):
+            decoded = parquet.iter_batches(even, [piece.group], layout.stored, use_threads=False)
+            for chunk in layout.without_deleted(piece.group, decoded):
                 self.rows_decoded += len(chunk)
                 first, offset = max(piece.start - offset, 0), offset + len(chunk)
                 if offset >= piece.stop:
@@ -116,7 +115,8 @@ class Reader(Generic[T]):
                     yield chunk.slice(first)
             else:
                 raise OSError("it holds fewer rows than its footer says")
-        del parquet  # with its pages and dictionaries, which a lane would otherwise hold while it uses the last chunk
+        # A lane would otherwise hold their pages and dictionaries while it uses the last chunk.
+        del parquet, decoded
         yield chunk[first : len(chunk) - (offset - piece.stop)]
 
 

@@ -12,30 +12,41 @@ import xxhash
 
 from funnelrank.errors import Error, UserError
 from funnelrank.job.sources import Data, Source
-from funnelrank.parquet.files.listing import ListedFile, list_files
+from funnelrank.parquet.files.listing import list_files
 from funnelrank.parquet.files.partitions import is_integer, is_padded
 from funnelrank.parquet.files.text_files import how_to_convert, text_kind
 from funnelrank.parquet.footer import blank_columns, extremes, open_parquet
-from funnelrank.parquet.manifest import FROM_PATH, File, Manifest, partition_values
+from funnelrank.parquet.manifest import FROM_PATH, File, Manifest, blaming, partition_values
 from funnelrank.parquet.retries import retrying
+from funnelrank.parquet.tables.projection import Projection, live_counts
+from funnelrank.parquet.tables.snapshot import ListedFile, Snapshot
 from funnelrank.storage import Location
 
 CONCURRENT_READS = 32
 
 
-def scan(sources: Sequence[Source], key: str, *, allow_empty: bool = False, watch: Collection[str] = ()) -> Manifest:
+def scan(
+    sources: Sequence[Source],
+    key: str,
+    *,
+    allow_empty: bool = False,
+    watch: Collection[str] = (),
+    pinned: Iterable[Snapshot] = (),
+) -> Manifest:
     """Lists the files and reads each footer once. `key` names the data in messages.
 
-    `watch` names the columns whose extremes are noted.
+    `watch` names the columns whose extremes are noted. The `pinned` snapshots stand in for their tables' current
+    ones.
     """
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
-        listed = list_files(sources, key, pool)
+        listed = list_files(sources, key, pool, pinned)
         files: list[File] = []
         layouts: dict[tuple[Any, ...], tuple[File, pa.Schema, list[str]]] = {}
         try:
             for file, schema, footer in pool.map(partial(_read_footer, watch=watch), listed):
                 files.append(file)
-                shape = (bool(footer.num_rows), schema.serialize().to_pybytes(), *file.partition)
+                snapshot = file.table.snapshot if file.table else None
+                shape = (any(file.groups), schema.serialize().to_pybytes(), snapshot, *file.partition)
                 first, _, blank = layouts.get(shape, (file, schema, schema.names))
                 layouts[shape] = (first, schema, blank_columns(footer, blank))
         finally:
@@ -50,11 +61,19 @@ def scan(sources: Sequence[Source], key: str, *, allow_empty: bool = False, watc
 
 
 def scan_valid(
-    data: Data, train: Manifest, watch: Collection[str] = (), excluded: Iterable[str] = ()
+    data: Data,
+    train: Manifest,
+    watch: Collection[str] = (),
+    excluded: Iterable[str] = (),
+    pinned: Iterable[Snapshot] = (),
 ) -> tuple[Manifest, Manifest | None]:
-    """The rows to train on, which are `train` less any share that is held out, and the rows to validate on."""
+    """The rows to train on, which are `train` less any share that is held out, and the rows to validate on.
+
+    A table that `train` was read from is read at the same snapshot.
+    """
     if not isinstance(data.valid, float):
-        return train, scan(data.valid, "data.valid", watch=watch) if data.valid else None
+        pinned = [*pinned, *train.snapshots]
+        return train, scan(data.valid, "data.valid", watch=watch, pinned=pinned) if data.valid else None
     if train.rows < 2:
         raise UserError("data.valid: data.train has one row, so none can be held out. Remove data.valid.")
     return train.split(data.valid, excluded)
@@ -62,12 +81,18 @@ def scan_valid(
 
 def _schema(file: File, stored: pa.Schema, blank: list[str], types: dict[str, pa.DataType]) -> pa.Schema:
     """A column that has no value has whichever type its writer guessed, so that type does not count."""
+    if file.table:
+        with blaming(file.location):
+            projection = Projection(file.table, stored)
+        stored, blank = projection.schema, projection.names_of(blank)
     fields = [each.with_type(pa.null()) if each.name in blank else each for each in stored]
     return pa.schema(fields + [pa.field(key, types[key], metadata=FROM_PATH) for key in keys_from_path(file, stored)])
 
 
 def keys_from_path(file: File, schema: pa.Schema) -> list[str]:
-    """The file's partition columns, except those that are also stored in the file."""
+    """The file's partition columns, except those that are also stored in the file. A table's schema has them all."""
+    if file.table:
+        return []
     held = {name.lower() for name in schema.names}
     return [key for key in file.partition if key not in held]
 
@@ -101,11 +126,41 @@ def parquet_errors(location: Location, what: str) -> Iterator[None]:
 
 
 def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.Schema, pq.FileMetaData]:
-    location = listed.location
-    with parquet_errors(location, "the footer"), location.filesystem.open_input_file(location.path) as source:
+    location, table = listed.location, listed.table
+    with parquet_errors(location, "the footer"), _open_listed(listed) as source:
         parquet = retrying(partial(open_parquet, source))
-        footer, schema = parquet.metadata, parquet.schema_arrow.remove_metadata()
-    return File(location, row_groups(footer), fingerprint(footer, listed.size), extremes(footer, watch)), schema, footer
+        footer, schema, size = parquet.metadata, parquet.schema_arrow.remove_metadata(), source.size()
+    groups = row_groups(footer)
+    if not table:
+        return File(location, groups, fingerprint(footer, listed.size), extremes(footer, watch)), schema, footer
+    found = {}
+    if table.deleted is not None:  # the footer's extremes may be those of deleted rows, so none are noted
+        groups = live_counts(groups, table.deleted)
+    elif watch:
+        with blaming(location):
+            projection = Projection(table, schema)
+        found = _table_extremes(footer, projection, watch)
+    return File(location, groups, fingerprint(footer, size), found, table), schema, footer
+
+
+def _open_listed(listed: ListedFile) -> pa.NativeFile:
+    try:
+        return listed.location.filesystem.open_input_file(listed.location.path)
+    except FileNotFoundError as error:
+        if not listed.table:
+            raise
+        raise UserError(
+            f"{listed.location}: is gone, but {listed.table.snapshot} needs it. A vacuum removes the files of old "
+            "snapshots. Restore the file, or read a later snapshot."
+        ) from error
+
+
+def _table_extremes(
+    footer: pq.FileMetaData, projection: Projection, watch: Collection[str]
+) -> dict[str, tuple[float, float]]:
+    stored_names = {column: projection.stored_path([column]) for column in watch}
+    found = extremes(footer, list(filter(None, stored_names.values())))
+    return {column: found[name] for column, name in stored_names.items() if name in found}
 
 
 def _partition_type(values: set[str]) -> pa.DataType:

@@ -74,7 +74,8 @@ def changed_keys(path: list[str], old: Any, new: Any) -> Iterator[tuple[str, Any
 
 
 def _identity(file: dict[str, Any]) -> tuple[str, str]:
-    return str(partition_of(file["path"].rpartition("/")[0])), file["fingerprint"]
+    partition = file["partition"] if "partition" in file else partition_of(file["path"].rpartition("/")[0])
+    return str(partition), file["fingerprint"] + file.get("deleted", "")
 
 
 def in_stored_order(files: Sequence[File], stored: list[dict[str, Any]]) -> tuple[File, ...]:

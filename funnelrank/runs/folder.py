@@ -1,6 +1,6 @@
 """A run folder's files."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import xxhash
@@ -14,6 +14,7 @@ from funnelrank.job.load import checked, parse_job
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.scanning import scan
+from funnelrank.parquet.tables.snapshot import Snapshot
 from funnelrank.runs.checkpoints import Checkpoints, Saved
 from funnelrank.runs.differences import data_differences, job_differences
 from funnelrank.runs.documents import Damaged, Format
@@ -121,12 +122,20 @@ class RunFolder:
         """The fingerprints of the files that gave no held-out rows, because an earlier run had trained on them."""
         return list(self._manifest().get("trained_before", []))
 
+    def snapshots(self) -> list[Snapshot]:
+        """The snapshots of the Delta and Iceberg tables that the run read."""
+        return [Snapshot(**stored) for stored in self._manifest().get("snapshots", [])]
+
+    def training_rows(self) -> Manifest:
+        """Lists the run's `data.train` again, with any share that it held out."""
+        return scan(self.job().data.train, "data.train", pinned=self.snapshots())
+
     def validation_rows(self) -> Manifest | None:
         """Lists the run's `data.valid` again. For a share, these are exactly the rows that the run held out."""
         data = self.job().data
         if not isinstance(data.valid, float):
-            return scan(data.valid, "data.valid") if data.valid else None
-        train = scan(data.train, "data.train")
+            return scan(data.valid, "data.valid", pinned=self.snapshots()) if data.valid else None
+        train = self.training_rows()
         if train.fingerprints != self.fingerprints():
             raise UserError(
                 f"{self.root}: data.train has changed, so the held-out rows cannot be found. Pass DATA that the run "
@@ -160,11 +169,13 @@ class RunFolder:
         return saved
 
     def store(self, setup: Setup) -> None:
+        snapshots = dict.fromkeys([*setup.train.snapshots, *(setup.valid.snapshots if setup.valid else [])])
         manifest = {
             "order": setup.order.model_dump(),
             "train": setup.train.describe(),
             "valid": setup.valid.describe() if setup.valid else [],
             "trained_before": setup.train.excluded,
+            "snapshots": [asdict(snapshot) for snapshot in snapshots],
         }
         MANIFEST.write(self.root / _MANIFEST, manifest, indent=None)  # first, since it marks the folder as a run
         ENCODING.write(self.root / "encoding.json", setup.encoding.model_dump(), indent=None)

@@ -75,7 +75,10 @@ def read_lineage(run: RunFolder) -> Lineage:
 
 
 def write_lineage(run: RunFolder, lineage: Lineage) -> None:
-    _FORMAT.write(_file(run), lineage.model_dump(), indent=None)
+    """Stores the lineage, with the days of any tables that the run trained on, since their files may be rewritten."""
+    days = [file["day_fingerprint"] for file in run.files("train") if "day_fingerprint" in file]
+    files = list(dict.fromkeys([*days, *lineage.files]))
+    _FORMAT.write(_file(run), lineage.model_dump() | {"files": files}, indent=None)
 
 
 def _file(run: RunFolder) -> Location:

@@ -1,7 +1,7 @@
 """Completes a job: the settings that it leaves out come from its stored run, or else from its data."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from funnelrank.errors import Error, UserError
@@ -9,6 +9,7 @@ from funnelrank.features.fitting.null_labels import with_null_rules
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.scanning import scan_valid
+from funnelrank.parquet.tables.snapshot import Snapshot
 from funnelrank.runs.differences import changed_keys, in_stored_order, inherited
 from funnelrank.runs.folder import RunFolder
 from funnelrank.runs.lineage import read_lineage
@@ -18,8 +19,13 @@ log = logging.getLogger(__name__)
 _HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.05, 1_000_000
 
 
-def settled(job: Job, train: Manifest, watch: Collection[str] = ()) -> tuple[Job, Manifest, Manifest | None]:
-    """The job as it would train, with the rows that it would train and validate on. `watch` is as for `scan`."""
+def settled(
+    job: Job, train: Manifest, watch: Collection[str] = (), pinned: Iterable[Snapshot] = ()
+) -> tuple[Job, Manifest, Manifest | None]:
+    """The job as it would train, with the rows that it would train and validate on.
+
+    `watch` and `pinned` are as for `scan`.
+    """
     job = job.model_copy(update={"train": job.train.sized_for(train.rows)})
     try:
         run = RunFolder(locate(job.run.dir))
@@ -34,7 +40,7 @@ def settled(job: Job, train: Manifest, watch: Collection[str] = ()) -> tuple[Job
     elif job.holds_out_by_default or job.data.held_out_share:
         share, trained_before = _after_warm_start(job, train)
         job = _with_share(job, share, train, sum(sum(file.groups) for file in train.files_among(trained_before)))
-    train, valid = scan_valid(job.data, train, watch, trained_before)
+    train, valid = scan_valid(job.data, train, watch, trained_before, pinned)
     if stored and valid:
         valid = replace(valid, files=in_stored_order(valid.files, run.files("valid")))
     return job if stored else with_null_rules(job, train), train, valid

@@ -31,6 +31,17 @@ class S3:
     def filesystem(self) -> fs.FileSystem:
         return _filesystem(self)
 
+    def credentials(self) -> Any:
+        """Returns the current `access_key`, `secret_key` and `token` for another library's client, or None."""
+        with self._using_client():
+            found = _session(self).get_credentials()
+            return found.get_frozen_credentials() if found else None
+
+    def resolved_region(self) -> str:
+        """Returns the region, which may also come from the AWS profile."""
+        with self._using_client():
+            return self.region or _session(self).region_name or "us-east-1"
+
     def read(self, path: str, span: range | None) -> bytes:
         part = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
         return self._get(path, **part)[0]
@@ -130,12 +141,18 @@ def _filesystem(store: S3) -> fs.S3FileSystem:
 
 
 @cache
-def _client(store: S3) -> Any:
+def _session(store: S3) -> Any:
     import boto3
+
+    return boto3.Session()
+
+
+@cache
+def _client(store: S3) -> Any:
     from botocore import UNSIGNED
     from botocore.config import Config
 
-    session = boto3.Session()
+    session = _session(store)
     config = Config(
         retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
         max_pool_connections=_CONNECTIONS,

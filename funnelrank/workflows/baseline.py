@@ -20,19 +20,22 @@ from funnelrank.features.forest import import_xgboost
 from funnelrank.intake.findings import enforce
 from funnelrank.intake.footers import shared_files
 from funnelrank.job.load import JobLike, load_job
+from funnelrank.job.overrides import Overrides
 from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.scanning import scan, scan_valid
 from funnelrank.seeds import derive_seed
+from funnelrank.workflows.arguments import taking_frames
 from funnelrank.workflows.held_out import DataLike, checked_cutoffs, checked_encoder, scan_data
 
 log = logging.getLogger(__name__)
 Kind = Literal["xgboost", "funnel", "popularity"]
 
 
+@taking_frames
 def baseline(
     job: JobLike,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     data: DataLike | None = None,
     kind: Kind = "xgboost",

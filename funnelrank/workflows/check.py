@@ -1,14 +1,16 @@
 """`check`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from funnelrank.intake.report import check_job
 from funnelrank.job.load import JobLike, load_job
+from funnelrank.job.overrides import Overrides
 from funnelrank.launch.allocator import keep_freed_memory
+from funnelrank.workflows.arguments import taking_frames
 
 
-def check(job: JobLike, overrides: Iterable[str] = (), *, speed: bool = False) -> dict[str, Any]:
+@taking_frames
+def check(job: JobLike, overrides: Overrides = (), *, speed: bool = False) -> dict[str, Any]:
     """Checks a job and its data for problems, without training.
 
     It reads every Parquet footer and a sample of the rows, and writes nothing. A mistake in the job file raises

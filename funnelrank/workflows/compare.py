@@ -22,12 +22,14 @@ from funnelrank.job.score import SCORE
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.reader import Reader
 from funnelrank.stream.rows import Rows
+from funnelrank.workflows.arguments import taking_frames
 from funnelrank.workflows.contenders import Contender, contender
 from funnelrank.workflows.held_out import DataLike, PathLike, scan_data, with_logged_columns
 
 log = logging.getLogger(__name__)
 
 
+@taking_frames
 def compare(
     old: PathLike,
     new: PathLike,

@@ -10,6 +10,7 @@ from funnelrank.evaluation.metrics import Metrics, Split, one_class_warnings
 from funnelrank.evaluation.seen import Seen
 from funnelrank.evaluation.slices import Slices
 from funnelrank.features.encoder import Encoder
+from funnelrank.job.overrides import Overrides
 from funnelrank.launch import Work, is_follower, launch
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder, Scoring
@@ -18,6 +19,7 @@ from funnelrank.serving.bundle import is_bundle
 from funnelrank.serving.fusion import Fusion, side_columns
 from funnelrank.serving.fusion_file import StaleFusion, read_fusion
 from funnelrank.storage import Location, locate
+from funnelrank.workflows.arguments import taking_frames
 from funnelrank.workflows.held_out import (
     DataLike,
     PathLike,
@@ -36,10 +38,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@taking_frames
 def evaluate(
     run: PathLike,
     data: DataLike,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     served: bool = False,
     by: str | None = None,
@@ -72,7 +75,7 @@ def evaluate(
 
 
 def _of_run(
-    run: RunFolder, data: DataLike, overrides: Iterable[str], served: bool, by: str | None, cutoffs: list[int]
+    run: RunFolder, data: DataLike, overrides: Overrides, served: bool, by: str | None, cutoffs: list[int]
 ) -> dict[str, Any]:
     job = job_for_scoring(run, overrides)
 

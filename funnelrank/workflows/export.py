@@ -1,30 +1,30 @@
 """`export`."""
 
-from collections.abc import Iterable
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, get_args
 
 from funnelrank.errors import UserError, nearest
-from funnelrank.job.schema import Job
+from funnelrank.job.overrides import Overrides
 from funnelrank.launch import Work, launch
 from funnelrank.parquet.manifest import Manifest
-from funnelrank.parquet.scanning import scan
 from funnelrank.runs.folder import RunFolder
 from funnelrank.serving.bundle import require_room
 from funnelrank.serving.export.request import Export
 from funnelrank.serving.fusion_file import read_fusion
 from funnelrank.serving.tables import Precision
 from funnelrank.storage import locate
+from funnelrank.workflows.arguments import taking_frames
 from funnelrank.workflows.held_out import DataLike, PathLike, checked_encoder, job_for_scoring, scan_data
 
 if TYPE_CHECKING:
     from funnelrank.workers.team import Team
 
 
+@taking_frames
 def export(
     run: PathLike,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     out: PathLike,
     tables: Precision = "float32",
@@ -53,7 +53,7 @@ def export(
         fusion, encoding = read_fusion(folder, folder.checkpoints.best()), folder.encoding()
         measured_on = None
         if data is not None or tables != "float32":
-            key, manifest = _jobs_data(folder, job) if data is None else ("--data", scan_data(data))
+            key, manifest = _jobs_data(folder) if data is None else ("--data", scan_data(data))
             measured_on = checked_encoder(job, encoding, manifest, key, serving=True), manifest
         if not find_spec("onnx"):
             raise UserError("export needs ONNX. Install it: pip install onnx")
@@ -62,10 +62,10 @@ def export(
     return launch(job.launch, prepare)
 
 
-def _jobs_data(run: RunFolder, job: Job) -> tuple[str, Manifest]:
+def _jobs_data(run: RunFolder) -> tuple[str, Manifest]:
     try:
         valid = run.validation_rows()
-        return ("data.valid", valid) if valid else ("data.train", scan(job.data.train, "data.train"))
+        return ("data.valid", valid) if valid else ("data.train", run.training_rows())
     except UserError as error:
         raise UserError(
             f"{error}\nexport reads these rows to measure the cost of smaller tables. To use others, pass --data DATA."

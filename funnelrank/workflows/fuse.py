@@ -1,6 +1,5 @@
 """`fuse`."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from funnelrank.errors import UserError
 from funnelrank.features.forest import import_xgboost
 from funnelrank.job.load import load_job
+from funnelrank.job.overrides import Overrides, as_strings
 from funnelrank.job.schema import Job
 from funnelrank.job.score import Score
 from funnelrank.job.section import Mistake
@@ -18,6 +18,7 @@ from funnelrank.serving.fitting import fit_fusion
 from funnelrank.serving.fusion_file import write_fusion
 from funnelrank.storage import locate
 from funnelrank.storage.outputs import require_lasting
+from funnelrank.workflows.arguments import taking_frames
 from funnelrank.workflows.held_out import (
     DataLike,
     PathLike,
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
 _MOST_ROWS = 500_000
 
 
-def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] = ()) -> dict[str, Any]:
+@taking_frames
+def fuse(run: PathLike, data: DataLike | None = None, overrides: Overrides = ()) -> dict[str, Any]:
     """Fits the job's `score` to held-out rows, and stores it in the run.
 
     `data` defaults to the run's `data.valid`, or to the share of `data.train` that the run held out. `overrides` may
@@ -50,7 +52,7 @@ def fuse(run: PathLike, data: DataLike | None = None, overrides: Iterable[str] =
     """
     folder = RunFolder(locate(run))
     require_lasting(folder.root, "RUN")
-    job, score = _job_and_score(folder, list(overrides))
+    job, score = _job_and_score(folder, as_strings(overrides))
 
     def prepare() -> Work[dict[str, Any]]:
         folder.checkpoints.best()  # rejects a run with no checkpoint before any worker starts

@@ -14,27 +14,29 @@ from funnelrank.features.encoder import Encoder
 from funnelrank.features.encoding import Encoding
 from funnelrank.job.load import checked, load_job
 from funnelrank.job.metrics import DEFAULT_CUTOFF
+from funnelrank.job.overrides import Overrides, as_strings
 from funnelrank.job.schema import Job
 from funnelrank.job.sources import Source, Sources
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.scanning import scan
 from funnelrank.runs.folder import RunFolder
 from funnelrank.runs.plugins import require_allowed_plugins
+from funnelrank.workflows.arguments import Frame, require_frames_in_reach
 
 log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
-DataLike = PathLike | Mapping[str, Any] | Sequence[PathLike | Mapping[str, Any]]
+DataLike = PathLike | Frame | Mapping[str, Any] | Sequence[PathLike | Frame | Mapping[str, Any]]
 """Whatever `data.train` can be."""
 _PLACEMENT_KEYS = ("launch.", "embeddings.placement=", "embeddings.sharding=")
 _SEVERAL_FILES = "For several files, give their folder, or a glob in quotes."
 
 
-def job_for_scoring(run: RunFolder, overrides: Iterable[str]) -> Job:
+def job_for_scoring(run: RunFolder, overrides: Overrides) -> Job:
     """The run's job, on one worker unless the overrides say otherwise: the cluster may be long gone.
 
     Embeddings travel unrounded, so that a score does not depend on the number of workers.
     """
-    overrides = list(overrides)
+    overrides = as_strings(overrides)
     for override in overrides:
         if not override.startswith(_PLACEMENT_KEYS):
             raise UserError(
@@ -42,11 +44,13 @@ def job_for_scoring(run: RunFolder, overrides: Iterable[str]) -> Job:
                 f"embeddings.sharding. {_SEVERAL_FILES}"
             )
     require_allowed_plugins(stored := run.job(), run.root)
-    return load_job(stored.resolved() | {"launch": {}}, [*overrides, "embeddings.exchange=float32"])
+    job = load_job(stored.resolved() | {"launch": {}}, [*overrides, "embeddings.exchange=float32"])
+    require_frames_in_reach(job.launch)
+    return job
 
 
-def require_no_overrides(overrides: Iterable[str]) -> None:
-    if given := list(overrides):
+def require_no_overrides(overrides: Overrides) -> None:
+    if given := as_strings(overrides):
         raise UserError(f'"{given[0]}": a bundle takes no overrides. {_SEVERAL_FILES}')
 
 

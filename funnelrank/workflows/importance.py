@@ -1,7 +1,7 @@
 """`importance`."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from funnelrank.evaluation.importance import IMPORTANCE, measure_importance
 from funnelrank.features.batch import Batch
 from funnelrank.features.encoder import Encoder
 from funnelrank.job.graph import TaskGraph
+from funnelrank.job.overrides import Overrides
 from funnelrank.launch import Work, launch
 from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.runs.lineage import read_lineage
@@ -19,6 +20,7 @@ from funnelrank.serving.bundle import is_bundle
 from funnelrank.serving.fusion import prediction_columns
 from funnelrank.serving.model import in_runs, load_model
 from funnelrank.storage import Location, locate
+from funnelrank.workflows.arguments import taking_frames
 from funnelrank.workflows.held_out import (
     DataLike,
     PathLike,
@@ -35,7 +37,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def importance(model: PathLike, data: DataLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+@taking_frames
+def importance(model: PathLike, data: DataLike, overrides: Overrides = ()) -> dict[str, Any]:
     """Measures how much worse each task's metrics get when each feature is shuffled.
 
     `model` is a run or a bundle. It uses a sample of about 262,144 rows of `data` at most. A run stores the result for

@@ -1,18 +1,20 @@
 """`plan`."""
 
-from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
 from funnelrank.errors import UserError
 from funnelrank.intake.footers import scan_job
 from funnelrank.job.load import JobLike, load_job
+from funnelrank.job.overrides import Overrides
 from funnelrank.launch.stack import require_stack
 from funnelrank.runs.start import plan_start
+from funnelrank.workflows.arguments import taking_frames
 
 
+@taking_frames
 def plan(
-    job: JobLike, overrides: Iterable[str] = (), *, gpus: int, gpu_memory: float = 80, gpus_per_node: int = 8
+    job: JobLike, overrides: Overrides = (), *, gpus: int, gpu_memory: float = 80, gpus_per_node: int = 8
 ) -> dict[str, Any]:
     """Plans how `train` would shard the embedding tables over `gpus` GPUs.
 

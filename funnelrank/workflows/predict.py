@@ -1,17 +1,22 @@
 """`predict`."""
 
+import tempfile
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from funnelrank.errors import UserError
 from funnelrank.features.encoder import Encoder, require_columns
+from funnelrank.job.overrides import Overrides, as_strings
 from funnelrank.launch import Work, is_follower, launch
 from funnelrank.parquet.files.listing import would_list
+from funnelrank.parquet.frame_types import in_kind_of
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.runs.folder import RunFolder, Scoring
 from funnelrank.serving.bundle import is_bundle
@@ -19,6 +24,7 @@ from funnelrank.serving.fusion import Fusion, output_fields, side_columns
 from funnelrank.serving.fusion_file import read_fusion
 from funnelrank.serving.predictions import predictions_file, require_replaceable
 from funnelrank.storage import Location, locate
+from funnelrank.workflows.arguments import require_one_machine, taking_frames
 from funnelrank.workflows.held_out import (
     DataLike,
     PathLike,
@@ -32,15 +38,41 @@ if TYPE_CHECKING:
     from funnelrank.workers.team import Team
 
 
+@overload
 def predict(
-    run: PathLike, data: DataLike, overrides: Iterable[str] = (), *, out: PathLike, keep: Iterable[str] = ()
-) -> int:
-    """Writes a row of predictions for each row of `data` to the Parquet file `out`, in the same order.
+    run: PathLike, data: DataLike, overrides: Overrides = (), *, out: PathLike, keep: Iterable[str] = ()
+) -> int: ...
+@overload
+def predict(
+    run: PathLike, data: DataLike, overrides: Overrides = (), *, out: None = None, keep: Iterable[str] = ()
+) -> Any: ...
+def predict(
+    run: PathLike, data: DataLike, overrides: Overrides = (), *, out: PathLike | None = None, keep: Iterable[str] = ()
+) -> Any:
+    """Makes a row of predictions for each row of `data`, in the same order.
 
-    `run` can be a run or a bundle. `keep` names columns of the data to copy. The file is written atomically.
+    `run` can be a run or a bundle. `keep` names columns of the data to copy.
 
-    Returns the number of rows.
+    With `out`, it writes that Parquet file atomically, and returns the number of rows. Without it, it returns the
+    predictions: as a pandas frame with the same index if `data` is one, as a Polars frame if `data` is one, and
+    otherwise as an Arrow table. Under torchrun, the processes after the first get `None`.
     """
+    if out is not None:
+        return _write_predictions(run, data, overrides, out, keep)
+    overrides = as_strings(overrides)
+    if not is_bundle(locate(run)):
+        settings = job_for_scoring(RunFolder(locate(run)), overrides).launch
+        require_one_machine(settings, "they cannot return their predictions. Pass `out`.")
+    with tempfile.TemporaryDirectory(prefix="funnelrank-") as folder:
+        file = Path(folder, "predictions.parquet")
+        _write_predictions(run, data, overrides, file, keep)
+        if not file.exists():  # under torchrun, all the processes write to the first one's folder
+            return None
+        return in_kind_of(data, pq.read_table(file, partitioning=None).replace_schema_metadata())
+
+
+@taking_frames
+def _write_predictions(run: PathLike, data: DataLike, overrides: Overrides, out: PathLike, keep: Iterable[str]) -> int:
     folder, file = RunFolder(locate(run)), locate(out)
     kept = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
     if is_bundle(folder.root):

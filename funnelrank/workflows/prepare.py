@@ -1,15 +1,17 @@
 """`prepare`."""
 
-from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
 from funnelrank.errors import UserError
 from funnelrank.job.load import JobLike, load
+from funnelrank.job.overrides import Overrides
 from funnelrank.preparation.recipe import Recipe
+from funnelrank.workflows.arguments import taking_frames
 
 
-def prepare(recipe: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+@taking_frames
+def prepare(recipe: JobLike, overrides: Overrides = ()) -> dict[str, Any]:
     """Builds a training log from raw tables, under the recipe's `out`.
 
     `recipe` is the path of a recipe file, or its contents as a mapping. `overrides` sets keys of the recipe.

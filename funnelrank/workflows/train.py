@@ -1,7 +1,6 @@
 """`train`."""
 
 import logging
-from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from funnelrank.intake.footers import footer_findings, scan_job
 from funnelrank.intake.funnel import biased_joint_labels
 from funnelrank.intake.leaks import find_leaks
 from funnelrank.job.load import JobLike, load_job
+from funnelrank.job.overrides import Overrides
 from funnelrank.job.schema import Job
 from funnelrank.launch import Work, launch
 from funnelrank.launch.stack import require_stack
@@ -19,6 +19,7 @@ from funnelrank.runs.plugins import allow_plugins
 from funnelrank.runs.start import plan_start
 from funnelrank.storage import locate
 from funnelrank.stream.schedule import choose_order
+from funnelrank.workflows.arguments import require_frames_in_reach, taking_frames
 from funnelrank.workflows.held_out import checked_encoder
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+@taking_frames
+def train(job: JobLike, overrides: Overrides = ()) -> dict[str, Any]:
     """Trains a job, or resumes it from its last complete checkpoint.
 
     Returns the run's summary, which is also stored as `summary.json`:
@@ -42,6 +44,7 @@ def train(job: JobLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
     - `orphans`: for each task, the number of events whose parent did not happen.
     """
     loaded = load_job(job, overrides)
+    require_frames_in_reach(loaded.launch)
     allow_plugins(loaded)
     return launch(loaded.launch, partial(checked_work, loaded))
 

@@ -16,6 +16,7 @@ from funnelrank.runs.lock import locked
 from funnelrank.storage import locate
 from funnelrank.storage.outputs import require_own_folder
 from funnelrank.tuning.trials import RECORD, Trials
+from funnelrank.workflows.arguments import taking_frames
 from funnelrank.workflows.held_out import PathLike
 from funnelrank.workflows.train import train
 
@@ -29,6 +30,7 @@ _NOT_AFFECTING_SCORES: dict[str, Any] = {
 }
 
 
+@taking_frames
 def tune(
     job: JobLike, choices: Iterable[str] = (), *, trials: int, seeds: int = 3, out: PathLike | None = None
 ) -> dict[str, Any]:

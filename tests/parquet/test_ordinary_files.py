@@ -110,10 +110,11 @@ def test_a_run_resumes_in_its_own_order_of_files(tmp_path):
         ("metadata/v1.metadata.json", "Iceberg", "data/dt=1"),
     ],
 )
-def test_any_folder_of_a_table_that_keeps_replaced_files_is_refused(tmp_path, marker, kind, folder):
+def test_a_table_that_keeps_replaced_files_is_never_read_as_plain_files(tmp_path, marker, kind, folder):
     file = write({"x": [1]}, tmp_path / folder / "a.parquet")
     touch(tmp_path / marker, "{}")
-    for path in (tmp_path, file.parent, file.parent.parent, file.parent / "*.parquet"):
+    folders = (tmp_path, file.parent, file.parent.parent) if kind == "Hudi" else ()
+    for path in (*folders, tmp_path / "*", file.parent / "*.parquet"):
         with pytest.raises(UserError, match=f"{tmp_path}: this is an? {kind} table"):
             read(path)
     assert read(file) == [1]  # as the table's own reader would list it

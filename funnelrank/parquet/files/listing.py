@@ -14,15 +14,12 @@ from funnelrank.parquet.files.gaps import SCRATCH, SUCCESS, refuse_gaps, require
 from funnelrank.parquet.files.partitions import is_kept, partition_of
 from funnelrank.parquet.files.ranges import absent
 from funnelrank.parquet.files.table_formats import refuse_part_of_table, refuse_table
+from funnelrank.parquet.frames import frame_file
+from funnelrank.parquet.tables.opening import Tables, find_table
+from funnelrank.parquet.tables.snapshot import ListedFile, Snapshot
 from funnelrank.storage import Location, locate
 
 _CHECKSUMS = (".crc", ".md5", ".sha1", ".sha256")
-
-
-@dataclass(frozen=True)
-class ListedFile:
-    location: Location
-    size: int
 
 
 @dataclass
@@ -34,13 +31,27 @@ class _Writing:
     empty: list[str] = field(default_factory=list)
 
 
-def list_files(sources: Sequence[Source], key: str, pool: Executor) -> list[ListedFile]:
-    """Each file once: the sources in the order given, and each one's files by path."""
+def list_files(
+    sources: Sequence[Source], key: str, pool: Executor, pinned: Iterable[Snapshot] = ()
+) -> list[ListedFile]:
+    """Each file once: the sources in the order given, and each one's files by path.
+
+    The `pinned` snapshots stand in for their tables' current ones.
+    """
     files: dict[str, ListedFile] = {}
+    tables = Tables(pinned)
     for source in sources:
         where, writing = {name.lower(): each for name, each in (source.where or {}).items()}, _Writing()
-        found = [file for path in source.path for file in _list(locate(path), where, writing, key, pool)]
-        folders = {file.location.parent.path: file.location.parent for file in found}
+        found: list[ListedFile] = []
+        plain: list[ListedFile] = []  # a table's commits are atomic, so only these can be half written
+        for path in source.path:
+            listed = _list_frame(source, path, key) or _list_table(source, path, where, tables, key)
+            if not listed:
+                listed = _list(locate(path), where, writing, key, pool)
+                plain += listed
+            found += listed
+        folders = {file.location.parent.path: file.location.parent for file in plain}
+        partitions = [*map(partition_of, folders), *(file.table.partition for file in found if file.table)]
         if source.require_success:
             require_success(list(folders.values()), key, pool)
         if not source.allow_gaps:
@@ -48,7 +59,7 @@ def list_files(sources: Sequence[Source], key: str, pool: Executor) -> list[List
                 f"These folders have a {SCRATCH} folder, so they are still being written": writing.busy,
                 f"These partitions lack the {SUCCESS} that the others have": list(unmarked(folders, writing.marks)),
                 "These files have no bytes": writing.empty,
-                "`where` asks for partitions that have no files": list(absent(where, list(map(partition_of, folders)))),
+                "`where` asks for partitions that have no files": list(absent(where, partitions)),
             }
             refuse_gaps(key, gaps)
         for file in found:
@@ -65,6 +76,39 @@ def would_list(source: Source, file: Location) -> bool:
             if place.startswith(top) and [] in _below(place.removeprefix(top).split("/"), pattern):
                 return True
     return False
+
+
+def _list_frame(source: Source, path: str, key: str) -> list[ListedFile]:
+    """Returns the file that holds a data frame, or nothing if the path does not stand for one."""
+    file = frame_file(path, key)
+    if not file:
+        return []
+    if source.where or source.snapshot is not None or source.catalog:
+        raise UserError(f"{key}: a data frame takes no `where`, `snapshot` or `catalog`. Filter the frame itself.")
+    return [ListedFile(file, file.info().size)]
+
+
+def _list_table(
+    source: Source, path: str, where: Mapping[str, Partitions], tables: Tables, key: str
+) -> list[ListedFile]:
+    """Returns a table's files, by partition and then by path, or nothing if the path does not name a table."""
+    table = find_table(source, path)
+    if not table:
+        if source.snapshot is not None:
+            raise UserError(
+                f"{key}.snapshot: {path} is not a Delta or Iceberg table. Check the path, or remove the key."
+            )
+        return []
+    try:
+        files = tables.files(table, source.snapshot, where)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
+
+    def order(file: ListedFile) -> list[tuple[str, str]]:
+        values = file.table.partition.values() if file.table else ()
+        return [*(_in_order(value or "") for value in values), _in_order(file.location.path)]
+
+    return sorted(files, key=order)
 
 
 def _list(

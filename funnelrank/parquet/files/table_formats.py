@@ -6,25 +6,39 @@ from contextlib import suppress
 from funnelrank.errors import Error, UserError
 from funnelrank.storage import Location
 
-_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
+_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
-def refuse_table(folder: Location, names: Collection[str]) -> None:
-    """`names` are those of the folder's entries."""
-    kinds = [kind for log, kind in _LOGS.items() if log in names]
-    if "metadata" in names and any(".metadata.json" in each.base_name for each in (folder / "metadata").entries()):
-        kinds.append("an Iceberg")
-    if kinds:
-        raise UserError(
-            f"{folder}: this is {kinds[0]} table, whose folders also hold rows that were deleted or replaced. "
-            "Export a snapshot of it as plain Parquet, or list the snapshot's files by name."
-        )
+def table_format(folder: Location, names: Collection[str] | None = None) -> str | None:
+    """Returns the format of the table whose root this folder is. `names` are its entries, if it has been listed."""
+    if names is None:
+        names = []
+        with suppress(Error):  # the right to read a folder need not reach its parent
+            names = [name for name in (*_LOGS, "metadata") if (folder / name).is_folder()]
+    for log, found in _LOGS.items():
+        if log in names:
+            return found
+    if "metadata" in names and any(".metadata.json" in entry.base_name for entry in (folder / "metadata").entries()):
+        return "Iceberg"
+    return None
+
+
+def refuse_table(folder: Location, names: Collection[str] | None = None) -> None:
+    """Refuses a table that a glob or a walk through folders has run into."""
+    found = table_format(folder, names)
+    if not found:
+        return
+    cure = "Give the table's own folder as the path, with no glob, and select its partitions with `where`."
+    if found == "Hudi":
+        cure = "Export a snapshot of it as plain Parquet, or list the snapshot's files by name."
+    raise UserError(
+        f"{folder}: this is {'an' if found == 'Iceberg' else 'a'} {found} table, whose folders also hold rows that "
+        f"were deleted or replaced. {cure}"
+    )
 
 
 def refuse_part_of_table(folder: Location) -> None:
     """Looks above a partition, or above Iceberg's `data`."""
     while "=" in folder.name or folder.name == "data":
-        folder, names = folder.parent, []
-        with suppress(Error):  # the right to read a folder need not reach its parent
-            names = [name for name in (*_LOGS, "metadata") if (folder / name).is_folder()]
-        refuse_table(folder, names)
+        folder = folder.parent
+        refuse_table(folder)
