@@ -4,27 +4,52 @@ Its tables and columns are called t1, c2 and so on, and values are passed as par
 a file says becomes SQL. The columns get their own names back as they are written.
 """
 
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import duckdb
 import pyarrow as pa
 
 from funnelrank.errors import Error, UserError, nearest
+from funnelrank.parquet.files.partitions import Partition, partition_of
+from funnelrank.storage import Location
+from funnelrank.storage.scratch import scratch_folder
 
 _BYTES_FOR_A_THREAD, _BYTES_BESIDE_DUCKDB = 250 * 10**6, 500 * 10**6
 _NUMBERS = ("INT", "FLOAT", "DOUBLE", "DECIMAL")
-BadFile = (duckdb.InvalidInputException, duckdb.BinderException, duckdb.ConversionException, duckdb.IOException)
+BadFile = (duckdb.InvalidInputException, duckdb.BinderException, duckdb.ConversionException)
 
 
 def folded(name: str) -> str:
     """Names match in any letter case, as they do in a job."""
     return name.strip().lower()
+
+
+def folder_values(file: Location, own_columns: Iterable[str]) -> Partition:
+    """Returns the `key=value` pairs in the file's path. A column of the file itself wins over its folder's value."""
+    own = set(map(folded, own_columns))
+    return {key: value for key, value in partition_of(file.parent.path).items() if key not in own}
+
+
+def is_full_disk(error: Exception) -> bool:
+    return bool(re.search("No space left|Disk quota exceeded|File too large|Could not write", str(error)))
+
+
+@dataclass(frozen=True)
+class TableFile:
+    name: str
+    columns: frozenset[str]
+    """The folded names of the columns that the file or its path holds."""
+
+    @classmethod
+    def of(cls, file: Location, columns: Iterable[str]) -> Self:
+        return cls(str(file), frozenset(map(folded, columns)))
 
 
 @dataclass(frozen=True)
@@ -39,7 +64,7 @@ class Column:
 
     @property
     def is_number(self) -> bool:
-        return not self.is_nested and self.type != "INTERVAL" and any(each in self.type for each in _NUMBERS)
+        return not self.is_nested and self.type != "INTERVAL" and any(name in self.type for name in _NUMBERS)
 
 
 @dataclass(frozen=True)
@@ -48,14 +73,17 @@ class Table:
     """Its files, for messages."""
     sql: str
     columns: tuple[Column, ...]
+    files: tuple[TableFile, ...]
+    """The hidden column `file` has each row's place among these."""
 
     def find(self, name: str) -> Column | None:
-        return next((each for each in self.columns if folded(each.name) == folded(name)), None)
+        return next((column for column in self.columns if folded(column.name) == folded(name)), None)
 
     def column(self, name: str, key: str) -> Column:
         """The column that the recipe's `key` names. It must exist, and hold a single value in each row."""
-        if not (found := self.find(name)):
-            known = nearest(name, (each.name for each in self.columns))
+        found = self.find(name)
+        if not found:
+            known = nearest(name, (column.name for column in self.columns))
             raise UserError(f'{self.origin}: no column "{name}", which {key} needs. {known}')
         if found.is_nested:
             raise UserError(f'{self.origin}: column "{name}" holds {found.type}, but {key} needs single values.')
@@ -82,12 +110,17 @@ class Database:
         """The first row, or None."""
         return next(iter(self.rows(f"{query} LIMIT 1", **values)), None)
 
-    def batches(self, query: str, rows: int = 2**16) -> pa.RecordBatchReader:
-        return self._connection.sql(query).to_arrow_reader(rows)
+    def value(self, query: str, **values: object) -> Any:
+        """Returns the only value of a query that gives one row."""
+        return self.first(query, **values)[0]
+
+    def batches(self, query: str, rows: int = 2**16, **values: object) -> pa.RecordBatchReader:
+        return self._connection.sql(query, params=values or None).to_arrow_reader(rows)
 
     def store(self, query: str, **values: object) -> str:
         """Makes a table of the query's rows, and gives its name. Its `rowid` counts them in order, from 0."""
-        self._execute(f"CREATE TABLE {(name := self.fresh('t'))} AS {query}", values)
+        name = self.fresh("t")
+        self._execute(f"CREATE TABLE {name} AS {query}", values)
         return name
 
     def rewrite(self, table: Table, query: str, added: Sequence[tuple[str, str]] = (), **values: object) -> Table:
@@ -95,7 +128,7 @@ class Database:
         stored = self.store(query, **values)
         self.rows(f"DROP TABLE {table.sql}")
         types = {sql: kind for sql, kind, *_ in self.rows(f"DESCRIBE {stored}")}
-        names = [*((each.name, each.sql) for each in table.columns), *added]
+        names = [*((column.name, column.sql) for column in table.columns), *added]
         columns = tuple(Column(name, sql, types[sql]) for name, sql in names if sql in types)
         return replace(table, sql=stored, columns=columns)
 
@@ -106,30 +139,38 @@ class Database:
 
 @contextmanager
 def scratch_database(memory: int | None) -> Iterator[Database]:
-    """`memory` is for the whole process. DuckDB gets half of what Python and Arrow leave, since it overshoots."""
+    """Gives a database in TMPDIR, and explains a full disk or full memory. `memory` is for the whole process."""
+    try:
+        with scratch_folder("funnelrank-prepare-", "database") as folder, _connect(folder, memory) as connection:
+            yield Database(connection, folder)
+    except UserError:
+        raise
+    except (duckdb.Error, OSError, Error) as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        folder_name = tempfile.gettempdir()
+        cure = f"If the disk that holds {folder_name} is full, free some space or set TMPDIR to a larger disk."
+        if is_full_disk(error):
+            raise Error(f"{cause}. {cure}") from error
+        if isinstance(error, duckdb.OutOfMemoryException | duckdb.IOException | duckdb.FatalException | OSError):
+            raise Error(f"{cause}. If memory ran out, raise `memory` in the recipe. {cure}") from error
+        raise
+
+
+def _connect(folder: Path, memory: int | None) -> duckdb.DuckDBPyConnection:
+    """DuckDB gets half of the memory that Python and Arrow leave, since it overshoots."""
     settings: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "python_enable_replacements": False,
         "enable_external_file_cache": False,
     }
-    with (
-        tempfile.TemporaryDirectory(prefix="funnelrank-") as folder,
-        duckdb.connect(f"{folder}/scratch.duckdb", config=settings) as connection,
-    ):
-        database = Database(connection, Path(folder))
-        # DuckDB's own default is 80% of the machine's memory, or of the container's.
-        usual, threads = database.first(
-            "SELECT parse_formatted_bytes(current_setting('memory_limit')), current_setting('threads')"
-        )
-        limit = max(int(memory or usual / 0.8) - _BYTES_BESIDE_DUCKDB, 2 * _BYTES_FOR_A_THREAD) // 2
-        connection.execute("SET memory_limit = ?", [f"{limit}B"])
-        connection.execute("SET threads = ?", [min(threads, limit // _BYTES_FOR_A_THREAD)])
-        connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-        try:
-            yield database
-        except (duckdb.OutOfMemoryException, duckdb.IOException, duckdb.FatalException, OSError) as error:
-            raise Error(
-                f"{str(error).splitlines()[0].rstrip('.')}. If memory ran out, raise `memory` in the recipe. If the "
-                f"disk that holds {tempfile.gettempdir()} is full, set TMPDIR to a folder on a larger disk."
-            ) from error
+    connection = duckdb.connect(folder / "database" / "scratch.duckdb", config=settings)
+    # DuckDB's own default is 80% of the machine's memory, or of the container's.
+    usual, threads = connection.execute(
+        "SELECT parse_formatted_bytes(current_setting('memory_limit')), current_setting('threads')"
+    ).fetchall()[0]
+    limit = max(int(memory or usual / 0.8) - _BYTES_BESIDE_DUCKDB, 2 * _BYTES_FOR_A_THREAD) // 2
+    connection.execute("SET memory_limit = ?", [f"{limit}B"])
+    connection.execute("SET threads = ?", [min(threads, limit // _BYTES_FOR_A_THREAD)])
+    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; PRAGMA disable_checkpoint_on_shutdown")
+    return connection

@@ -14,6 +14,7 @@ import pyarrow as pa
 from funnelrank.errors import UserError
 from funnelrank.preparation.database import Database, Table
 from funnelrank.preparation.matching import condition
+from funnelrank.preparation.precision import Precision
 from funnelrank.preparation.recipe import History
 
 logger = logging.getLogger(__name__)
@@ -37,8 +38,13 @@ class Lists:
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), self.items.take(self.codes[entries]))
 
 
-def add_history(db: Database, log: Table, name: str, history: History, happened_at: str | None) -> tuple[Table, Lists]:
-    """`happened_at` is the column with the time of the outcome that `when` names, if it names one."""
+def add_history(
+    db: Database, log: Table, name: str, history: History, happened_at: str | None, precision: Precision
+) -> tuple[Table, Lists]:
+    """`happened_at` is the column with the time of the outcome that `when` names, if it names one.
+
+    An item is listed only if it was known before the event at `precision`, so a rounded time cannot let it in early.
+    """
     key = f"histories.{name}"
     if log.find(name):
         raise UserError(f'{key}: the events already have a column "{name}". Give the history another name.')
@@ -52,11 +58,13 @@ def add_history(db: Database, log: Table, name: str, history: History, happened_
     items = db.store(f"SELECT DISTINCT {item} AS item FROM {log.sql} WHERE {item} IS NOT NULL")
     owner = ", ".join(f"k{at}" for at in range(len(by)))
     entries = db.store(
-        f"SELECT {', '.join(f'{each} AS k{at}' for at, each in enumerate(by))}, {known} + $delay AS known, "
-        f"items.rowid::UINTEGER AS code FROM {log.sql} JOIN {items} AS items ON {item} = item "
+        f"SELECT {', '.join(f'{each} AS k{at}' for at, each in enumerate(by))}, "
+        f"{precision.latest(f'{known} + $delay')} AS known, items.rowid::UINTEGER AS code "
+        f"FROM {log.sql} JOIN {items} AS items ON {item} = item "
         f"WHERE {test} AND known IS NOT NULL ORDER BY {owner}, known, row",
         delay=history.delay or timedelta(),
         compared=compared,
+        zone=precision.zone,
     )
     if not db.first(f"SELECT 1 FROM {entries}"):
         logger.warning("%s is empty in every row. Check its `of` and `when` keys.", key)

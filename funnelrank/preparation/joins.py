@@ -8,31 +8,50 @@ from funnelrank.errors import UserError, nearest
 from funnelrank.preparation.database import Column, Database, Table
 from funnelrank.preparation.matching import equal, keys, require_overlap
 from funnelrank.preparation.recipe import Join
+from funnelrank.preparation.validity import refuse_later_values, refuse_unnamed_end, still_valid
 
 
 def join_table(db: Database, log: Table, other: Table, join: Join, key: str) -> tuple[Table, dict[str, Any]]:
-    pairs, since = keys(db, log, other, join.by, f"{key}.by"), None
-    if join.as_of:
-        since = other.column(join.as_of, f"{key}.as_of")
+    pairs = keys(db, log, other, join.by, f"{key}.by")
+    ids = [right for _, right in pairs]
+    since = other.column(join.as_of, f"{key}.as_of") if join.as_of else None
+    if since:
         require_times(db, other, since)
-    _refuse_repeats(db, other, [right for _, right in pairs], since, join)
-    stem = re.sub(r"\W+", "_", other.origin.rstrip("/").rpartition("/")[2].partition(".")[0]).strip("_") or "joined"
-    taken, renamed = log, {}
-    for column in (brought := _brought(other, join, key)):
-        if (name := taken.free_name(column.name, stem)) != column.name:
-            renamed[column.name] = name
-        taken = replace(taken, columns=(*taken.columns, replace(column, name=name)))
+    _refuse_repeats(db, other, ids, since, join)
+    is_match = f"{ids[0]} IS NOT NULL"
+    if join.as_of is None:
+        refuse_later_values(db, log, other, pairs, key)
+    elif since and join.valid_to is None:
+        refuse_unnamed_end(db, other, ids, since, key)
+    elif since and join.valid_to:
+        is_match += f" AND {still_valid(db, log, other, pairs, since, join, key)}"
+    brought = _brought(other, join, key)
+    names = _free_names(log, other, brought)
+    values = [f"CASE WHEN {is_match} THEN {column.sql} END" if join.valid_to else column.sql for column in brought]
+    selected = "".join(f"{value} AS {column.sql}, " for value, column in zip(values, brought, strict=True))
     found, in_force = db.fresh("c"), f" AND time >= {since.sql}" if since else ""
     joined = db.rewrite(
         log,
-        f"SELECT log.*, {''.join(f'{each.sql}, ' for each in brought)} {pairs[0][1]} IS NOT NULL AS {found} "
+        f"SELECT log.*, {selected}{is_match} AS {found} "
         f"FROM {log.sql} AS log {'ASOF' if since else ''} LEFT JOIN {other.sql} ON {equal(pairs)}{in_force}",
-        [(each.name, each.sql) for each in taken.columns[len(log.columns) :]],
+        [(names[column], column.sql) for column in brought],
+        zone=join.table.zone,
     )
-    (unmatched,) = db.first(f"SELECT avg((NOT {found})::INTEGER) FROM {joined.sql}")
+    unmatched = db.value(f"SELECT avg((NOT {found})::INTEGER) FROM {joined.sql}")
     if unmatched == 1:
         require_overlap(db, joined, other, pairs, key)
+    renamed = {column.name: name for column, name in names.items() if name != column.name}
     return joined, {"table": other.origin, "unmatched": unmatched, "renamed": renamed}
+
+
+def _free_names(log: Table, other: Table, brought: list[Column]) -> dict[Column, str]:
+    """Returns each column's name in the log. A name that is taken gets the table's name as a prefix."""
+    stem = re.sub(r"\W+", "_", other.origin.rstrip("/").rpartition("/")[2].partition(".")[0]).strip("_") or "joined"
+    names = {}
+    for column in brought:
+        names[column] = log.free_name(column.name, stem)
+        log = replace(log, columns=(*log.columns, replace(column, name=names[column])))
+    return names
 
 
 def require_times(db: Database, table: Table, column: Column) -> None:
@@ -45,7 +64,7 @@ def require_times(db: Database, table: Table, column: Column) -> None:
 
 def _brought(other: Table, join: Join, key: str) -> list[Column]:
     if join.columns is None:
-        used = {other.find(name) for name in (*join.by.values(), join.as_of) if name}
+        used = {other.find(name) for name in (*join.by.values(), join.as_of, join.valid_to) if name}
         return [each for each in other.columns if each not in used]
     for name in join.columns:
         if not other.find(name):

@@ -9,6 +9,12 @@ from funnelrank.preparation.database import Column, Database, Table
 _COMPARISON = re.compile(r"(.+?)\s*(>=|<=|!=|==|=|>|<)\s*(.+)", re.DOTALL)
 
 
+def column_in(table: Table, text: str) -> str:
+    """Returns the name of the column that a condition tests."""
+    parts = None if table.find(text) else _COMPARISON.fullmatch(text)
+    return parts[1] if parts else text
+
+
 def condition(table: Table, text: str, key: str) -> tuple[str, object]:
     """Turns `COLUMN` or `COLUMN>=VALUE` into a SQL expression, and the value of its parameter `$compared`."""
     parts = None if table.find(text) else _COMPARISON.fullmatch(text)

@@ -53,6 +53,12 @@ def _share_or_moment(value: object) -> float | datetime:
         raise ValueError(f"must be a share such as 0.1, or a first day such as 2026-05-01, but is {value!r}.") from None
 
 
+def _not_true(value: object) -> object:
+    if value is True:
+        raise ValueError("must be a column's name, or false.")
+    return value
+
+
 def _same_on_both_sides(value: object) -> object:
     if isinstance(value, dict):
         return value
@@ -61,6 +67,7 @@ def _same_on_both_sides(value: object) -> object:
 
 Duration = Annotated[timedelta, BeforeValidator(_duration)]
 Names = Annotated[list[Name], OneOrMore]
+NameOrFalse = Annotated[Name | Literal[False], BeforeValidator(_not_true)]
 Pairs = Annotated[
     dict[Name, Name],
     Field(min_length=1),
@@ -89,7 +96,23 @@ class Files(Source):
     time_format: Name | None = None
     """How the time columns that the recipe names are written: a [DuckDB
     format](https://duckdb.org/docs/stable/sql/functions/dateformat) such as `'%d/%m/%Y'`; `seconds`, `milliseconds`,
-    `microseconds` or `nanoseconds` since 1970; or `spreadsheet` for serial day numbers. Default: detected."""
+    `microseconds` or `nanoseconds` since 1970; .NET's `ticks`; or `spreadsheet` for serial day numbers. Default:
+    detected."""
+    zone: Name | None = None
+    """The time zone of the time columns that the recipe names, such as `Europe/Berlin`. It applies to each time that
+    has no zone of its own. Default: `UTC`."""
+    precision: Duration | None = None
+    """The unit that the table's times are rounded down to, such as `1s` or `1d`. Set `1s` for times that are round but
+    exact, as those of an hourly mailing are. Default: detected."""
+    repeats: Literal["drop", "keep"] | None = None
+    """What to do with a row that has a time and equals an earlier row in every column. Default: `drop`, unless the
+    times are too coarse to tell a copy from a second event."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.precision is not None and (not self.precision or timedelta(days=1) % self.precision):
+            raise Mistake("precision", "must divide a day, as 1s, 5m and 1d do.")
+        return self
 
 
 TableFiles = Annotated[Files, short_for("path")]
@@ -104,12 +127,27 @@ class Join(Section):
     by: Pairs
     """The column or columns to match on. If the names differ, map the events' column to this table's, as in
     `{item_id: id}`."""
-    as_of: Name | None = None
+    as_of: NameOrFalse | None = None
     """The table's column with the time from which each row is valid. An event gets the latest row at or before its own
-    time. Set it for a table that changes, such as prices, or old events will see today's values."""
+    time. Set it for a table that changes, such as prices, or old events will see today's values. `false` says
+    that the values never change, even if the table has a column such as `updated_at`."""
+    valid_to: NameOrFalse | None = None
+    """With `as_of`, the table's column with the time at which each row stops being valid. A later event gets nulls, and
+    a row with no such time never ends. `false` says that a column such as `end_date` is an ordinary value."""
+    end_included: bool | None = None
+    """Whether a row is still valid during the day or the second that `valid_to` names. Default: `true` if rows end a
+    day or a second before the next begins, and otherwise `false`."""
     columns: Names | None = None
     """The columns to add. If a name is already taken, it is prefixed with the table's name. Default: all the other
     columns."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.valid_to and not self.as_of:
+            raise Mistake("valid_to", "needs as_of, the column with the time from which each row is valid.")
+        if self.end_included is not None and not self.valid_to:
+            raise Mistake("end_included", "would be ignored: there is no valid_to. Remove it.")
+        return self
 
 
 class Outcome(Section):
@@ -129,6 +167,13 @@ class Outcome(Section):
     sum: Name | None = None
     """A column to add up over each event's outcomes. With `sum: amount`, the outcome `order` also gives the label
     `order_amount`."""
+    gaps: Literal["unknown", "real"] | None = None
+    """What a period means that has almost none of the outcomes that its events lead one to expect. With `unknown`, the
+    table lacks them, and each label whose window touches the period is null. With `real`, there were none. Default:
+    such a period is an error."""
+    same_clock: bool = False
+    """Says that this table and the events agree about the time, even if many outcomes fall just outside an event's
+    window."""
 
 
 class History(Section):
@@ -175,11 +220,10 @@ class Split(Section):
 
 class Recipe(Section):
     events: TableFiles
-    """The table of impressions. Each of its rows becomes one row of the log."""
+    """The table of impressions. Each of its rows becomes one row of the log, and a repeated row counts once."""
     time: Name | None = None
-    """The column with each event's time. A time with no zone is read as UTC. The log gains the columns `hour` (0 to 23)
-    and `weekday` (Monday is 1). Without `time` there can be no outcomes, histories or daily partitions, and rows are
-    held out at random."""
+    """The column with each event's time. The log gains the columns `hour` (0 to 23) and `weekday` (Monday is 1), in
+    UTC. Without `time` there can be no outcomes, histories or daily partitions, and rows are held out at random."""
     request: Names | None = None
     """The column or columns that identify a request. A request's rows stay adjacent, in the part and the day where it
     began. A request that lasts over a day is an error. Default: `request_id`, if that column exists."""
@@ -190,7 +234,7 @@ class Recipe(Section):
     """Labels that come from later events, such as clicks and orders, by name."""
     until: Annotated[datetime, BeforeValidator(_moment)] | None = None
     """The date or time up to which the outcome tables are complete. A label whose window ends later is null. Default:
-    for each outcome, the last time in its table or in the events, whichever is later."""
+    for each outcome, the last time in its table or in the events, whichever is later, apart from stray times."""
     histories: dict[Name, History] = Field(default_factory=dict)
     """Lists of earlier items, such as a user's last clicks, by name."""
     split: Split = Split(valid=0.1, test=0.1)

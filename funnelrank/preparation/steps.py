@@ -10,13 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 from funnelrank.preparation.database import Database, Table, scratch_database
-from funnelrank.preparation.histories import add_history
+from funnelrank.preparation.histories import Lists, add_history
 from funnelrank.preparation.joins import join_table, require_times
-from funnelrank.preparation.loading import list_table, load
-from funnelrank.preparation.outcomes import add_outcome
+from funnelrank.preparation.loading import Needs, list_table, load
+from funnelrank.preparation.outcomes import Labelled, Timeline, add_outcome
 from funnelrank.preparation.output import drafting, require_replaceable, write_parts
+from funnelrank.preparation.precision import Precision, precision_of
 from funnelrank.preparation.recipe import Recipe
+from funnelrank.preparation.repeats import without_repeats
 from funnelrank.preparation.splitting import describe_parts, with_parts, with_requests
+from funnelrank.preparation.stray_times import end_of
 from funnelrank.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -28,50 +31,94 @@ def follow(recipe: Recipe) -> dict[str, Any]:
     out = locate(recipe.out)
     require_replaceable(out, [file for key, files in recipe.tables.items() for file in list_table(files, key)])
     with scratch_database(recipe.memory) as db:
-        log, joins, outcomes, histories = _events(db, recipe), [], {}, []
-        for at, join in enumerate(recipe.join):
-            key, ids = f"join.{at}", [*join.by.values(), *recipe.id_columns]
-            table = load(db, join.table, f"{key}.table", ids, {join.as_of: f"{key}.as_of"} if join.as_of else {})
-            log, facts = join_table(db, log, table, join, key)
-            joins.append(facts)
-        for name, outcome in recipe.outcomes.items():
-            key = f"outcomes.{name}"
-            table = load(db, outcome.table, f"{key}.table", outcome.by.values(), {outcome.time: f"{key}.time"})
-            log, outcomes[name] = add_outcome(db, log, table, name, outcome, recipe.until)
-        for name, history in recipe.histories.items():
-            logger.info("Building the history %s.", name)
-            happened_at = outcomes[history.when].happened_at if history.when in outcomes else None
-            log, lists = add_history(db, log, name, history, happened_at)
-            histories.append(lists)
+        log = _events(db, recipe)
+        log, joins = _with_joins(db, log, recipe)
+        log, outcomes = _with_outcomes(db, log, recipe)
+        log, histories = _with_histories(db, log, recipe, outcomes)
         request = recipe.request if recipe.request is not None else [_USUAL_REQUEST] * bool(log.find(_USUAL_REQUEST))
         log = with_requests(db, log, [log.column(name, "request") for name in request])
         log = with_parts(db, log, recipe.split, bool(recipe.time))
-        labels = [label for each in outcomes.values() for label in each.labels]
+        labels = [label for outcome in outcomes.values() for label in outcome.labels]
         parts = describe_parts(db, log, list(outcomes))
         logger.info("Writing %s.", out)
         with drafting(out, db.folder) as draft:
             write_parts(db, log, histories, log.free_name("dt", "event") if recipe.time else None, draft)
     # A column that a history filters on is probably a label too.
-    conditions = [each.when for each in recipe.histories.values() if each.when and each.when not in outcomes]
+    conditions = [
+        history.when for history in recipe.histories.values() if history.when and history.when not in outcomes
+    ]
     return {
         "out": recipe.out,
         "parts": parts,
         "joins": joins,
-        "outcomes": {name: each.facts for name, each in outcomes.items()},
-        "labels": labels or [each for each in dict.fromkeys(conditions) if not re.search("[<!]|>[^=]|==", each)],
+        "outcomes": {name: outcome.facts for name, outcome in outcomes.items()},
+        "labels": labels or [text for text in dict.fromkeys(conditions) if not re.search("[<!]|>[^=]|==", text)],
     }
 
 
+def _with_joins(db: Database, log: Table, recipe: Recipe) -> tuple[Table, list[dict[str, Any]]]:
+    joins = []
+    for at, join in enumerate(recipe.join):
+        key = f"join.{at}"
+        times = {name: f"{key}.{role}" for role, name in (("as_of", join.as_of), ("valid_to", join.valid_to)) if name}
+        ids = list(join.by.values())
+        table = load(db, join.table, f"{key}.table", Needs([*ids, *recipe.id_columns], times, ids))
+        if join.as_of:
+            since = table.column(join.as_of, f"{key}.as_of")
+            table = without_repeats(db, table, since, join.table, f"{key}.table", counts_matter=False)
+        log, facts = join_table(db, log, table, join, key)
+        joins.append(facts)
+    return log, joins
+
+
+def _with_outcomes(db: Database, log: Table, recipe: Recipe) -> tuple[Table, dict[str, Labelled]]:
+    outcomes: dict[str, Labelled] = {}
+    if not recipe.outcomes:
+        return log, outcomes
+    precision = precision_of(db, log, "time", recipe.events, is_outcome=False)
+    timeline = Timeline(precision, recipe.until or end_of(db, log, "time"), is_end_stated=bool(recipe.until))
+    for name, outcome in recipe.outcomes.items():
+        key = f"outcomes.{name}"
+        ids = list(outcome.by.values())
+        everywhere = [*ids, outcome.time, *([outcome.sum] if outcome.sum else [])]
+        table = load(db, outcome.table, f"{key}.table", Needs(ids, {outcome.time: f"{key}.time"}, everywhere))
+        time = table.column(outcome.time, f"{key}.time")
+        table = without_repeats(db, table, time, outcome.table, f"{key}.table", counts_matter=bool(outcome.sum))
+        log, outcomes[name] = add_outcome(db, log, table, name, outcome, timeline)
+    return log, outcomes
+
+
+def _with_histories(
+    db: Database, log: Table, recipe: Recipe, outcomes: dict[str, Labelled]
+) -> tuple[Table, list[Lists]]:
+    histories = []
+    for name, history in recipe.histories.items():
+        logger.info("Building the history %s.", name)
+        happened_at, precision = None, Precision()
+        if history.when in outcomes:
+            happened_at, precision = outcomes[history.when].happened_at, outcomes[history.when].precision
+        elif history.time:
+            known = log.column(history.time, f"histories.{name}.time")
+            precision = precision_of(db, log, known.sql, recipe.events, is_outcome=True)
+        log, lists = add_history(db, log, name, history, happened_at, precision)
+        histories.append(lists)
+    return log, histories
+
+
 def _events(db: Database, recipe: Recipe) -> Table:
-    times = {each.time: f"histories.{name}.time" for name, each in recipe.histories.items() if each.time}
+    times = {history.time: f"histories.{name}.time" for name, history in recipe.histories.items() if history.time}
     times |= {recipe.time: "time"} if recipe.time else {}
-    events = load(db, recipe.events, "events", recipe.id_columns, times)
+    everywhere = [*recipe.id_columns, *([recipe.time] if recipe.time else [])]
+    events = load(db, recipe.events, "events", Needs(recipe.id_columns, times, everywhere))
     if not recipe.time:
         return db.rewrite(events, f"SELECT *, rowid AS row, NULL::TIMESTAMP AS time FROM {events.sql}")
-    require_times(db, events, time := events.column(recipe.time, "time"))
+    time = events.column(recipe.time, "time")
+    require_times(db, events, time)
+    events = without_repeats(db, events, time, recipe.events, "events", counts_matter=True)
     # The output's partitions are called dt, so a dt column that only repeats the event's day is dropped.
-    if (day := events.find("dt")) and day != time and _names_the_day(db, events, day.sql, time.sql):
-        events = replace(events, columns=tuple(each for each in events.columns if each != day))
+    day = events.find("dt")
+    if day and day != time and _names_the_day(db, events, day.sql, time.sql):
+        events = replace(events, columns=tuple(column for column in events.columns if column != day))
     hour, weekday = db.fresh("c"), db.fresh("c")
     return db.rewrite(
         events,

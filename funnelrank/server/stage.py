@@ -4,12 +4,8 @@ It holds the verified copy of the bundle that all the workers map. So a restarte
 original folder, which may be damaged by then.
 """
 
-import fcntl
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -17,6 +13,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from funnelrank.storage import locate
+from funnelrank.storage.scratch import scratch_folder
 
 Reason = Literal["damaged", "incompatible", "unreadable"]
 _PREFIX = "funnelrank-serve-"
@@ -48,23 +45,7 @@ class Stage:
 @contextmanager
 def new_stage() -> Iterator[Stage]:
     """First removes the stages that killed servers left behind, since each is as large as a bundle."""
-    for metrics in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/metrics"):
-        with suppress(OSError), _locked(metrics.parent):
-            shutil.rmtree(metrics.parent)
-    with ExitStack() as stack:
-        with locate(tempfile.gettempdir()).reporting("be written"):
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True))
-        stack.enter_context(_locked((stage := Stage(Path(folder))).folder))
-        stage.metrics.mkdir()  # after the lock, since other servers look for it
+    with scratch_folder(_PREFIX, "metrics") as folder:
+        stage = Stage(folder)
         stage.announce(State())
         yield stage
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)

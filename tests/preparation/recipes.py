@@ -1,7 +1,10 @@
 """Small raw tables, and what `prepare` makes of them."""
 
+import csv
+from datetime import datetime, timedelta
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 import funnelrank
@@ -21,6 +24,26 @@ RECIPE = {"events": "impressions.csv", "time": "shown_at", "split": {}, "out": "
 def save(**texts):
     for name, text in ({"impressions": IMPRESSIONS, "users": USERS, "clicks": CLICKS} | texts).items():
         Path(f"{name}.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def at(**since_may_first):
+    return datetime(2026, 5, 1) + timedelta(**since_may_first)
+
+
+def write_csv(path, header, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header.split(","), *rows])
+
+
+def write_parquet(path, **columns):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+def column(name, **keys):
+    """Prepares the log, and returns one of its columns."""
+    return [row[name] for row in prepared(**keys)]
 
 
 def written(out="logs"):

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from funnelrank import UserError
-from tests.preparation.recipes import CLICK, IMPRESSIONS, prepared, save
+from tests.preparation.recipes import CLICK, IMPRESSIONS, column, prepared, save, write_csv
 
 TIMES = [datetime(2026, 5, 1, 10), datetime(2026, 5, 2, 11, 30), datetime(2026, 5, 13, 12, 0, 5)]
 EVENTS = [
@@ -39,6 +39,10 @@ def with_times(spell):
 
 def spelt(time_format):
     return with_times(lambda time: time.strftime(time_format))
+
+
+def ahead(hours, time_format):
+    return with_times(lambda time: (time + timedelta(hours=hours)).strftime(time_format))
 
 
 def since_1970(per_second):
@@ -71,6 +75,26 @@ SAVED = {
     "a zone's name": with_times(lambda time: f"{time + timedelta(hours=1)} Europe/London"),
     "UTC": spelt("%Y-%m-%d %H:%M:%S UTC"),
     "a 12-hour clock": spelt("%Y-%m-%d %I:%M:%S %p"),
+    "an offset with minutes after UTC": ahead(5.5, "%Y-%m-%d %H:%M:%S UTC+05:30"),
+    "an offset of one digit after GMT": ahead(-3.5, "%d/%m/%Y %H:%M:%S GMT-3:30"),
+    "JavaScript": ahead(2, "%a %b %d %Y %H:%M:%S GMT+0200 (Central European Summer Time)"),
+    "JavaScript's locale": spelt("%-m/%-d/%Y, %-I:%M:%S %p"),
+    "Go": ahead(5.5, "%Y-%m-%d %H:%M:%S.000000000 +0530 IST m=+0.000012001"),
+    "Go, in a zone with no name": ahead(4, "%Y-%m-%d %H:%M:%S +0400 +04"),
+    "Java's Date": ahead(2, "%a %b %d %H:%M:%S CEST %Y"),
+    "Java's ZonedDateTime": ahead(2, "%Y-%m-%dT%H:%M:%S+02:00[Europe/Paris]").replace(":00+", "+"),
+    "Snowflake": ahead(-7, "%Y-%m-%d %H:%M:%S.000 -0700"),
+    "Snowflake, in UTC": spelt("%Y-%m-%d %H:%M:%S.000 Z"),
+    "HTTP": spelt("%a, %d %b %Y %H:%M:%S GMT"),
+    "e-mail": ahead(-4, "%a, %-d %b %Y %H:%M:%S -0400"),
+    "a web server's log": ahead(2, "[%d/%b/%Y:%H:%M:%S +0200]"),
+    "compact ISO": spelt("%Y%m%dT%H%M%SZ"),
+    "compact ISO with an offset": ahead(9, "%Y%m%dT%H%M%S+0900"),
+    "C's asctime": with_times(datetime.ctime),
+    "Python's logging": spelt("%Y-%m-%d %H:%M:%S,000"),
+    ".NET's ticks": with_times(lambda time: (time - datetime.min) // timedelta(microseconds=1) * 10),
+    "dollars": IMPRESSIONS.replace("1234.5", '"$1,234.50"').replace("2.25", "$2.25").replace(",3,,", ",$3,,"),
+    "euros": IMPRESSIONS.replace("1234.5", '"1.234,50 €"').replace("2.25", '"2,25 €"').replace(",3,,", ",3 €,,"),
     "seconds": since_1970(1),
     "milliseconds": since_1970(10**3),
     "nanoseconds": since_1970(10**9),
@@ -110,10 +134,58 @@ def test_a_quoted_value_may_have_several_lines():
     save(impressions='n,review\n1,"Loud, fast\nand short"\n2,"Good\nYes, good"\n3,"A\n\nB"\n4,12" record\n')
     reviews = ["Loud, fast\nand short", "Good\nYes, good", "A\n\nB", '12" record']
     assert [row["review"] for row in prepared(time=None)] == reviews
-    save(impressions='n,review\n2,"Good\nYes, good"\n')  # alone, its lines could be two rows
+    save(impressions='n,review\nAnn,"Good\nYes, good"\n')  # its lines could be two rows
     assert [row["review"] for row in prepared(time=None, events={"path": "impressions.csv", "quotes": True})] == [
         reviews[1]
     ]
+
+
+@pytest.mark.parametrize("place", [0, 150, 300])
+def test_real_values_of_several_lines_hide_no_stray_quote(place):
+    lines = [f'{n},"Good\nYes, good, {n} stars",5\n' for n in range(300)]
+    save(impressions="n,review,stars\n" + "".join(lines))
+    assert len(prepared(time=None)) == 300
+    lines.insert(place, '900,"Heroes,4\n901,Live 12",\n')
+    save(impressions="n,review,stars\n" + "".join(lines))
+    with pytest.raises(UserError, match=r'impressions\.csv: the quote at `"Heroes,4` joins 2 lines'):
+        prepared(time=None)
+
+
+def test_each_file_may_write_a_quote_in_its_own_way():
+    Path("parts").mkdir()
+    Path("parts/a.csv").write_text('n,title\n0,"screen, 27\\" wide"\n1,"{\\"path\\": \\"C:\\\\\\"}"\n')
+    Path("parts/b.csv").write_text('n,title\n2,"C:\\games\\"\n3,"a ""b"""\n')
+    titles = ['screen, 27" wide', '{"path": "C:\\"}', "C:\\games\\", 'a "b"']
+    assert column("title", events="parts", time=None) == titles
+
+
+def test_whole_numbers_stay_whole_with_thousands_separators():
+    write_csv("impressions.csv", "views,refund", [("12,000", "-$1,465.55"), ("1,300,000", "$-2.00")])
+    assert str([(row["views"], row["refund"]) for row in prepared(time=None)]) == "[(12000, -1465.55), (1300000, -2.0)]"
+
+
+def test_an_option_says_whether_1_10_is_a_version():
+    save(impressions="app,n\n1.1,1\n1.10,2\n")
+    assert column("app", time=None, events={"path": "impressions.csv", "text": "app"}) == ["1.1", "1.10"]
+    assert column("app", time=None, events={"path": "impressions.csv", "decimal": "."}) == [1.1, 1.1]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (spelt("%y%m%d%H%M%S"), {"time_format": "%y%m%d%H%M%S"}),
+        (spelt("%Y-%m-%dT%H:%M:%SZ"), {"time_format": "%Y-%m-%dT%H:%M:%SZ"}),
+        (ahead(3, "%d/%m/%Y %H:%M:%S +03:00"), {"time_format": "%d/%m/%Y", "zone": "Asia/Tokyo"}),
+        (ahead(9, "%d/%m/%Y %H.%M.%S"), {"time_format": "%d/%m/%Y %H.%M.%S", "zone": "Asia/Tokyo"}),
+        (ahead(1, "%a %b %d %H:%M:%S BST %Y"), {"zone": "Europe/London"}),
+        (ahead(5.5, "%Y%m%d%H%M%S"), {"zone": "Asia/Kolkata"}),
+        (since_1970(1), {"zone": "Asia/Kolkata"}),
+    ],
+    ids=["no century", "a literal Z", "its own offset", "a format", "a short name", "digits", "Unix time"],
+)
+def test_a_stated_format_and_a_stated_zone(text, options):
+    save(impressions=text)
+    assert prepared(events={"path": "impressions.csv", **options}) == CLEAN
 
 
 def test_a_columns_type_comes_from_all_of_its_rows():

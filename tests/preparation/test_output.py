@@ -1,10 +1,14 @@
 """The log appears whole, and leads on to a job."""
 
+import os
 import re
 import shlex
+import subprocess
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
@@ -21,7 +25,7 @@ from funnelrank.storage import locate
 from funnelrank.workflows.held_out import scan_data
 from tests.logs import funnel, small_job
 from tests.preparation.recipes import CLICK, IMPRESSIONS, RECIPE, prepared, save, written
-from tests.programs import run, started, wait_for
+from tests.programs import COMMAND, run, started, wait_for
 
 THREE_PARTS = {"split": {"valid": "2026-05-02", "test": "2026-05-03"}}
 
@@ -54,8 +58,33 @@ def test_a_signal_while_it_writes_leaves_the_earlier_log(tmp_path, monkeypatch, 
     if signal == "terminate":
         assert code == 143 and not any(scratch.iterdir())
     else:
-        prepared()
+        assert any(scratch.glob("*/database/*"))
+        monkeypatch.setattr("tempfile.tempdir", str(scratch))
+        with scratch_database(None) as running:
+            prepared()
+            assert list(scratch.iterdir()) == [running.folder]  # the dead one's files are gone, and the live one's stay
     assert not Path("logs/.draft").exists()
+
+
+@pytest.mark.parametrize(("events", "size"), [("a.csv", "8k"), ("a.csv", "1m"), ("a.csv", "5m"), ("a.parquet", "1m")])
+def test_a_full_temporary_disk_is_a_clear_error_and_leaves_the_earlier_log(tmp_path, events, size):
+    save()
+    earlier = prepared()
+    rows = pa.table({"shown_at": 10**9 + np.arange(130_000), "x": np.random.default_rng(0).random(130_000)})
+    pyarrow.csv.write_csv(rows, "a.csv")
+    pq.write_table(rows, "a.parquet")
+    Path("recipe.yaml").write_text(yaml.safe_dump(RECIPE | {"events": events}))
+    Path("disk").mkdir()
+    own_mounts = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    mount = f"mount -t tmpfs -o size={size} tmpfs disk"
+    if subprocess.run([*own_mounts, "sh", "-c", mount]).returncode:
+        pytest.skip("this user may not mount a small disk in a namespace of its own")
+    command = shlex.join(["env", f"TMPDIR={tmp_path}/disk", *COMMAND, "prepare", "recipe.yaml"])
+    script = f"{mount} && {command}; status=$?; ls disk; exit $status"
+    done = subprocess.run([*own_mounts, "sh", "-c", script], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr
+    assert re.search(rf"No space left.*{tmp_path}/disk is full.*TMPDIR", done.stderr.splitlines()[-1])
+    assert written() == earlier
 
 
 def test_from_s3_to_s3(s3):

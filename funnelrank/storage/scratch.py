@@ -1,0 +1,39 @@
+"""Folders in TMPDIR that do not outlive a killed process for long."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from funnelrank.storage.location import locate
+
+
+@contextmanager
+def scratch_folder(prefix: str, subfolder: str) -> Iterator[Path]:
+    """Gives a new folder, after removing those with this prefix that killed processes left behind.
+
+    A live process holds a lock on its folder, and the system ends the lock with the process. The `subfolder` is made
+    once the lock is held, and a folder without it is never removed.
+    """
+    for mark in Path(tempfile.gettempdir()).glob(f"{prefix}*/{subfolder}"):
+        with suppress(OSError), _locked(mark.parent):
+            shutil.rmtree(mark.parent)
+    with ExitStack() as stack:
+        with locate(tempfile.gettempdir()).reporting("be written"):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)))
+            stack.enter_context(_locked(folder))
+            (folder / subfolder).mkdir()
+        yield folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
