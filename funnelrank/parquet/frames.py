@@ -23,12 +23,12 @@ from funnelrank.storage import Location
 from funnelrank.storage.disk import Disk
 
 _LABEL_START = "<data frame: "
-_FILES: ContextVar[Mapping[str, "FrameFile"]] = ContextVar("frame_files", default=MappingProxyType({}))
+_FILES: ContextVar[Mapping[str, "LabelledFile"]] = ContextVar("frame_files", default=MappingProxyType({}))
 
 
 @dataclass(frozen=True)
-class FrameFile(Location):
-    """The file that holds a frame. Any process of this user on this machine can open its `path`."""
+class LabelledFile(Location):
+    """A temporary file, which messages call by the name of what it holds."""
 
     label: str = ""
 
@@ -42,15 +42,16 @@ def frame_as_path(frame: Any, key: str) -> Iterator[str]:
     label = f"{_LABEL_START}{key}>"
     with tempfile.TemporaryFile(buffering=0) as file:
         _write(as_table(frame, key), file, key)
+        # Any process of this user on this machine can open this path.
         path = f"{os.path.realpath('/proc/self')}/fd/{file.fileno()}"
-        token = _FILES.set({**_FILES.get(), label: FrameFile(Disk(), path, label=label)})
+        token = _FILES.set({**_FILES.get(), label: LabelledFile(Disk(), path, label=label)})
         try:
             yield label
         finally:
             _FILES.reset(token)
 
 
-def frame_file(path: str, key: str) -> FrameFile | None:
+def frame_file(path: str, key: str) -> LabelledFile | None:
     """Returns the file of the frame that a source's path stands for, or None if it is an ordinary path."""
     if not path.startswith(_LABEL_START):
         return None

@@ -1,7 +1,7 @@
 """Builds a manifest: lists a dataset's files, and reads each footer once."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -39,25 +39,29 @@ def scan(
     ones.
     """
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
-        listed = list_files(sources, key, pool, pinned)
-        files: list[File] = []
-        layouts: dict[tuple[Any, ...], tuple[File, pa.Schema, list[str]]] = {}
         try:
-            for file, schema, footer in pool.map(partial(_read_footer, watch=watch), listed):
-                files.append(file)
-                snapshot = file.table.snapshot if file.table else None
-                shape = (any(file.groups), schema.serialize().to_pybytes(), snapshot, *file.partition)
-                first, _, blank = layouts.get(shape, (file, schema, schema.names))
-                layouts[shape] = (first, schema, blank_columns(footer, blank))
+            manifest = read_footers(list_files(sources, key, pool, pinned), pool, watch)
         finally:
             pool.shutdown(cancel_futures=True)
+    if not manifest.rows and not allow_empty:
+        files = manifest.files
+        raise UserError(f"{key}: no rows in {len(files)} file(s), the first being {files[0].location}. Check the path.")
+    return manifest
+
+
+def read_footers(listed: Sequence[ListedFile], pool: Executor, watch: Collection[str] = ()) -> Manifest:
+    files: list[File] = []
+    layouts: dict[tuple[Any, ...], tuple[File, pa.Schema, list[str]]] = {}
+    for file, schema, footer in pool.map(partial(_read_footer, watch=watch), listed):
+        files.append(file)
+        snapshot = file.table.snapshot if file.table else None
+        shape = (any(file.groups), schema.serialize().to_pybytes(), snapshot, *file.partition)
+        first, _, blank = layouts.get(shape, (file, schema, schema.names))
+        layouts[shape] = (first, schema, blank_columns(footer, blank))
     types = {key: _partition_type(seen) for key, seen in partition_values(files).items()}
     filled = [each for (has_rows, *_), each in layouts.items() if has_rows]  # a file with no rows may have any schema
     schemas = {str(each[0].location): _schema(*each, types) for each in filled or layouts.values()}
-    manifest = Manifest(tuple(files), types, schemas)
-    if not manifest.rows and not allow_empty:
-        raise UserError(f"{key}: no rows in {len(files)} file(s), the first being {files[0].location}. Check the path.")
-    return manifest
+    return Manifest(tuple(files), types, schemas)
 
 
 def scan_valid(

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from funnelrank.errors import Error, UserError, nearest
 from funnelrank.parquet.files.partitions import Partition, partition_of
+from funnelrank.parquet.tables.snapshot import Snapshot
 from funnelrank.storage import Location
 from funnelrank.storage.scratch import scratch_folder
 
@@ -98,6 +99,8 @@ class Table:
 class Database:
     def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
         self._connection, self.folder, self._numbers = connection, folder, count(1)
+        self.snapshots: set[Snapshot] = set()
+        """The snapshots of the Delta and Iceberg tables that have been loaded."""
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"

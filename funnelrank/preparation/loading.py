@@ -1,6 +1,7 @@
 """Loads a table's files into the database."""
 
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from funnelrank.errors import UserError, listing
 from funnelrank.parquet.files.listing import list_files
 from funnelrank.parquet.files.text_files import find_header, kind_of
+from funnelrank.parquet.plain_copies import as_plain_files
 from funnelrank.preparation import cells
 from funnelrank.preparation.csv_files import load_csv
 from funnelrank.preparation.database import Database, Table, folded
@@ -40,7 +42,7 @@ def list_table(files: Files, key: str) -> list[Location]:
 
 def load(db: Database, files: Files, key: str, needs: Needs) -> Table:
     """`key` is where the recipe names the files."""
-    found, origin = list_table(files, key), listing(files.path)
+    found, origin = _plain_files(db, files, key), listing(files.path)
     kind = _one_kind(found, key)
     _require_known_zone(db, files.zone, key)
     logger.info("Reading %s.", origin)
@@ -62,6 +64,14 @@ def load(db: Database, files: Files, key: str, needs: Needs) -> Table:
     # JSON often leaves out a null, so a whole file may lack a time that most rows do not have.
     _require_in_every_file(db, table, [*needs.everywhere, *(needs.times if kind != "JSON" else ())])
     return table
+
+
+def _plain_files(db: Database, files: Files, key: str) -> list[Location]:
+    """A Delta or Iceberg table is read at one snapshot, however often the recipe names it."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        listed = list_files([files], key, pool, db.snapshots)
+        db.snapshots.update(file.table.snapshot for file in listed if file.table)
+        return as_plain_files(listed, db.folder / db.fresh("copies"), key, pool)
 
 
 def _one_kind(found: list[Location], key: str) -> str:

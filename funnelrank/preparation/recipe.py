@@ -81,8 +81,9 @@ class Files(Source):
     is written in the same way."""
 
     path: Annotated[list[PathText], Field(min_length=1), OneOrMore]
-    """Files, folders or globs, on a disk or on S3. Files that end in `.csv`, `.tsv`, `.txt`, `.json`, `.jsonl` or
-    `.ndjson` are read as text, and may be compressed as `.gz` or `.zst`. Any other file is read as Parquet."""
+    """Files, folders or globs, or Delta or Iceberg tables, on a disk or on S3. Files that end in `.csv`, `.tsv`,
+    `.txt`, `.json`, `.jsonl` or `.ndjson` are read as text, and may be compressed as `.gz` or `.zst`. Any other file is
+    read as Parquet."""
     when: Name | None = None
     """Keeps only the rows that meet a condition, such as `kind=view` or `rating>=4`. This lets one table hold both the
     events and their outcomes."""

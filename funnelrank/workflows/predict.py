@@ -1,11 +1,9 @@
 """`predict`."""
 
-import tempfile
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import pyarrow as pa
@@ -24,6 +22,7 @@ from funnelrank.serving.fusion import Fusion, output_fields, side_columns
 from funnelrank.serving.fusion_file import read_fusion
 from funnelrank.serving.predictions import predictions_file, require_replaceable
 from funnelrank.storage import Location, locate
+from funnelrank.storage.scratch import scratch_folder
 from funnelrank.workflows.arguments import require_one_machine, taking_frames
 from funnelrank.workflows.held_out import (
     DataLike,
@@ -63,8 +62,8 @@ def predict(
     if not is_bundle(locate(run)):
         settings = job_for_scoring(RunFolder(locate(run)), overrides).launch
         require_one_machine(settings, "they cannot return their predictions. Pass `out`.")
-    with tempfile.TemporaryDirectory(prefix="funnelrank-") as folder:
-        file = Path(folder, "predictions.parquet")
+    with scratch_folder("funnelrank-predict-", "out") as folder:
+        file = folder / "out" / "predictions.parquet"
         _write_predictions(run, data, overrides, file, keep)
         if not file.exists():  # under torchrun, all the processes write to the first one's folder
             return None

@@ -65,11 +65,11 @@ def test_pandas_indexes_categoricals_and_missing_values_are_understood(from_file
     plain = pa.table({"user": [9, 4, 9], "colour": ["red", None, "blue"], "price": [0.5, None, 0.1]})
     predictions = funnelrank.predict(run, frame, keep=["order", "7"])
     assert predictions.index.equals(frame.index)
-    assert predictions["click"].tolist() == funnelrank.predict(run, plain)["click"].to_pylist()
+    assert predictions["pred_click"].tolist() == funnelrank.predict(run, plain)["pred_click"].to_pylist()
     assert predictions["order"].tolist() == [2**60 + 1, None, 3]
     assert len(funnelrank.predict(run, frame.iloc[:0])) == 0
     in_polars = pl.from_arrow(plain).with_columns(pl.col("colour").cast(pl.Categorical))
-    assert funnelrank.predict(run, in_polars)["click"].to_list() == predictions["click"].tolist()
+    assert funnelrank.predict(run, in_polars)["pred_click"].to_list() == predictions["pred_click"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_two_workers_train_on_a_frame_and_leave_no_file(tmp_path, from_files, mo
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     assert funnelrank.train(small_job(tmp_path, data={"train": TRAIN}), {"launch.workers": 2})["rows"] == 1000
     predictions = funnelrank.predict(tmp_path / "run", TEST)
-    np.testing.assert_allclose(predictions["click"], from_files[1]["click"], atol=1e-4)
+    np.testing.assert_allclose(predictions["pred_click"], from_files[1]["pred_click"], atol=1e-4)
     before = open_files()
     with pytest.raises(UserError, match="no column"):
         funnelrank.predict(tmp_path / "run", TEST.drop_columns("price"))

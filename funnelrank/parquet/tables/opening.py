@@ -23,7 +23,7 @@ class TablePath:
 
     format: str
     name: str
-    """The table's folder, one of its metadata files, or its name in `catalog`."""
+    """The table's folder, one of its metadata files, or CATALOG.NAME for one in a `catalog`."""
     catalog: str | None = None
     partition: Mapping[str, str | None] = field(default_factory=dict)
     """The partition that the path goes on to name, as in `TABLE/dt=2026-05-01`."""
@@ -32,7 +32,7 @@ class TablePath:
 def find_table(source: Source, path: str) -> TablePath | None:
     """Returns the table that one of a source's paths names, or None for plain files."""
     if source.catalog:
-        return TablePath("Iceberg", path, source.catalog)
+        return TablePath("Iceberg", f"{source.catalog}.{path}", source.catalog)
     location = locate(path)
     if location.is_file():
         return TablePath("Iceberg", str(location)) if path.endswith(_METADATA_FILE) else None
@@ -89,7 +89,8 @@ def _open(path: TablePath, named: int | str | None, pinned: Snapshot | None) -> 
     from funnelrank.parquet.tables.iceberg_metadata import catalog_metadata, newest_metadata, read_metadata
 
     if path.catalog:
-        return IcebergTable(path.name, catalog_metadata(path.catalog, path.name), None, named, pinned)
+        metadata = catalog_metadata(path.catalog, path.name.removeprefix(f"{path.catalog}."))
+        return IcebergTable(path.name, metadata, None, named, pinned)
     location = locate(path.name)
     if path.name.endswith(_METADATA_FILE):
         return IcebergTable(path.name, read_metadata(location), None, named, pinned)

@@ -17,7 +17,7 @@ class Snapshot:
     """One state of a table. A run stores these, so that it can read the same rows again."""
 
     table: str
-    """The table's folder, or its name in a catalog."""
+    """The table's folder or metadata file, or CATALOG.NAME."""
     format: str
     id: int
     """A Delta table's version, or the id of an Iceberg snapshot."""
