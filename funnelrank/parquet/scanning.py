@@ -59,8 +59,9 @@ def read_footers(listed: Sequence[ListedFile], pool: Executor, watch: Collection
         first, _, blank = layouts.get(shape, (file, schema, schema.names))
         layouts[shape] = (first, schema, blank_columns(footer, blank))
     types = {key: _partition_type(seen) for key, seen in partition_values(files).items()}
-    filled = [each for (has_rows, *_), each in layouts.items() if has_rows]  # a file with no rows may have any schema
-    schemas = {str(each[0].location): _schema(*each, types) for each in filled or layouts.values()}
+    # A file with no rows may have any schema.
+    filled = [layout for (has_rows, *_), layout in layouts.items() if has_rows] or list(layouts.values())
+    schemas = {str(first.location): _schema(first, schema, blank, types) for first, schema, blank in filled}
     return Manifest(tuple(files), types, schemas)
 
 

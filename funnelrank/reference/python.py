@@ -28,7 +28,7 @@ These arguments mean the same in every function:
 - `job` is the path of a job file, or its contents as a mapping.
 - `run` is the `run.dir` of a trained job, and `bundle` is a folder that `export` wrote. Like `out`, each is a string, a
   `pathlib.Path` or an `s3://` URI.
-- `data` is a Parquet file, a folder, a glob, a Delta or Iceberg table, or a [data frame](data.md#data-frames). Except
+- `data` is a Parquet file, a folder, a glob, a Delta or Iceberg table, or a pandas, Polars or Arrow data frame. Except
   in `init`, it can be anything that `data.train` accepts, such as a list or
   `{"path": "logs", "where": {"dt": "2026-05-08"}}`.
 - `overrides` is a list of `KEY=VALUE` strings, as on the command line, or a dict such as `{"train.epochs": 2}`. Each

@@ -118,6 +118,11 @@ class RunFolder:
         """The fingerprints of the training files, in the run's order."""
         return [file["fingerprint"] for file in self.files("train")]
 
+    def trained_on_exactly(self, data: Manifest) -> bool:
+        """Whether these are the run's training files, in its order, with the same rows deleted from them."""
+        stored = [(file["fingerprint"], file.get("deleted")) for file in self.files("train")]
+        return stored == [(file["fingerprint"], file.get("deleted")) for file in data.describe()]
+
     def trained_before(self) -> list[str]:
         """The fingerprints of the files that gave no held-out rows, because an earlier run had trained on them."""
         return list(self._manifest().get("trained_before", []))
@@ -136,7 +141,7 @@ class RunFolder:
         if not isinstance(data.valid, float):
             return scan(data.valid, "data.valid", pinned=self.snapshots()) if data.valid else None
         train = self.training_rows()
-        if train.fingerprints != self.fingerprints():
+        if not self.trained_on_exactly(train):
             raise UserError(
                 f"{self.root}: data.train has changed, so the held-out rows cannot be found. Pass DATA that the run "
                 "did not train on."

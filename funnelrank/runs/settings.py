@@ -52,7 +52,7 @@ def _after_warm_start(job: Job, train: Manifest) -> tuple[float | None, list[str
     if not job.run.warm_start or not (source := RunFolder(locate(job.run.warm_start))).has_checkpoint():
         return share, []  # `plan_start` reports a source that cannot be used
     before = source.job().data.held_out_share
-    if before and share in (None, before) and train.fingerprints == source.fingerprints():
+    if before and share in (None, before) and source.trained_on_exactly(train):
         return before, source.trained_before()  # the same rows are held out again, and no run has trained on them
     return share, read_lineage(source).files
 

@@ -87,6 +87,17 @@ def test_a_bad_label_is_found_in_the_footer_until_its_row_is_deleted(tmp_path):
     assert [finding for finding in report["findings"] if finding["level"] == "error"] == []
 
 
+def test_a_warm_start_after_a_delete_does_not_hold_out_rows_that_were_trained_on(tmp_path):
+    table = Delta(tmp_path / "train", funnel(300), **WITH_VECTORS)
+    job = small_job(tmp_path, data={"valid": 0.2})
+    funnelrank.train(job)
+    table.delete_by_vector(table.actions("add")[0], [0, 1, 2])  # the files stay, but the held-out share would move
+    with pytest.raises(UserError, match="was trained on every file"):
+        funnelrank.train(job, {"run.dir": tmp_path / "next", "run.warm_start": tmp_path / "run"})
+    with pytest.raises(UserError, match=r"data.train: changed"):
+        funnelrank.train(job, {"data.train": {"path": table.path, "snapshot": 1}})
+
+
 def test_an_unknown_reader_feature_is_refused_by_name(tmp_path):
     table = Delta(tmp_path, pa.table({"row": [0]}))
     features = {"readerFeatures": ["timeMachine"], "writerFeatures": ["timeMachine"]}

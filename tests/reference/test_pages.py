@@ -60,7 +60,7 @@ def test_every_row_has_a_meaning_and_every_link_has_one_heading(generated, name)
         ("commands", "| <code>RUN&#124;BUNDLE</code> | required |"),
         ("commands", "funnelrank fuse RUN [DATA] [KEY=VALUE]... [OPTIONS]\n"),
         ("commands", "funnelrank init DATA --label COLUMN...\n"),
-        ("python", "funnelrank.predict(run, data, overrides=(), *, out, keep=())\n"),
+        ("python", "funnelrank.predict(run, data, overrides=(), *, out=None, keep=())\n"),
     ],
 )
 def test_a_page_shows_the_default_wherever_the_code_keeps_it(generated, name, row):
