@@ -70,6 +70,8 @@ def readings(columns: list[Cells], ids: set[Column], decimal: str | None, separa
         misfits = {mark: cells.other_than(_NUMBER[mark]) for mark in decimal or _NUMBER}
         if not cells.other_than("(?i)true|false"):
             found[column] = f"TRY_CAST({column.sql} AS BOOLEAN)"
+        elif column in ids and cells.holding(r"\p{Sc}"):
+            continue
         elif not all(misfits.values()):
             _refuse_merged_values(cells, column in ids, decimal)
             marks_that_fit[cells] = [mark for mark in misfits if not misfits[mark]]

@@ -145,7 +145,8 @@ def _covered(
     if outcome.gaps == "real":
         return end, []
     gaps = find_gaps(db, log, credits, checked_until, precision.unit)
-    ends_early = bool(gaps) and gaps[-1].is_at_the_end and not gaps[-1].found and last < checked_until
+    ends_early = bool(gaps) and gaps[-1].is_at_the_end and last - gaps[-1].start < gaps[-1].stop - last
+    ends_early = ends_early and not timeline.is_end_stated
     # Two exports are seldom made at the same moment. With a long window, that only leaves a few more windows open.
     if ends_early and end - last < min(outcome.within, _USUAL_LAG_OF_AN_EXPORT):
         end, gaps, ends_early = last, gaps[:-1], False

@@ -1,6 +1,7 @@
 """Puts each request in train, valid or test."""
 
 import logging
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -16,7 +17,7 @@ _LONGEST_REQUEST = timedelta(days=1)
 def with_requests(db: Database, log: Table, request: list[Column]) -> Table:
     """Adds `began` and `leader`: the time and the row of the request's first event, or else the event's own."""
     if not request:
-        return db.rewrite(log, f"SELECT *, time AS began, row AS leader FROM {log.sql}")
+        return replace(log, sql=f"(SELECT *, time AS began, row AS leader FROM {log.sql})")
     ids = ", ".join(each.sql for each in request)
     present = " AND ".join(f"{each.sql} IS NOT NULL" for each in request)
     requests = db.store(
@@ -51,8 +52,11 @@ def with_parts(db: Database, log: Table, split: Split, is_timed: bool) -> Table:
             share_before -= wanted
             starts[part] = _moment_after(db, log, share_before, starts.get("test")) if is_timed else share_before
     place = "began" if is_timed else "(md5_number(leader::VARCHAR) % 1000000) / 1e6"
-    chosen = f"CASE WHEN {place} >= $test THEN 2 WHEN {place} >= $valid THEN 1 ELSE 0 END"
-    log = db.rewrite(log, f"SELECT *, ({chosen})::TINYINT AS part FROM {log.sql}", (), **starts)
+    kind = "TIMESTAMP" if is_timed else "DOUBLE"
+    bounds = db.store(f"SELECT $test::{kind} AS test, $valid::{kind} AS valid", **starts)
+    chosen = f"CASE WHEN {place} >= test THEN 2 WHEN {place} >= valid THEN 1 ELSE 0 END"
+    # This is the last step before writing, so a query saves another copy of the log.
+    log = replace(log, sql=f"(SELECT log.*, ({chosen})::TINYINT AS part FROM {log.sql} AS log, {bounds})")
     filled = {PARTS[at] for (at,) in db.rows(f"SELECT DISTINCT part FROM {log.sql}")}
     for part in PARTS:
         if getattr(split, part, True) and part not in filled:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 ISO = r"\d{4}-\d\d-\d\d([ T][0-9:.]+)?"
 ISO_WITH_ZONE = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:[0-9.]+(Z| UTC|[-+]\d\d(:?\d\d)?)"
 _CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%n", "%H:%M:%S,%n", "%I:%M:%S %p", "%I:%M %p")
-AFTER_A_DATE = ["", *(gap + clock for gap in (" ", "T", ", ") for clock in _CLOCKS)]
+_AFTER_A_DATE = ["", *(gap + clock for gap in (" ", "T", ", ") for clock in _CLOCKS)]
 # The spellings in one group never read a text in two ways. %y comes first, since %Y would take 26 for the year 26.
-DATES = (
+_DATES = (
     ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y年%m月%d日", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%S.%n", "%Y%m%dT%H%M"),
     ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y", "%d.%m.%y", "%d.%m.%Y"),
     ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%y", "%m-%d-%Y"),
@@ -30,6 +30,14 @@ DIGITS = {
     r"(199|20\d)\d(\d\d){2,5}": ["%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S"],
     r"[12]\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d": ["%y%m%d%H%M"],
 }
+
+
+def endings(start: str) -> list[str]:
+    """Returns the formats that may follow one that begins a time."""
+    return [""] if "%M" in start or "%H" in start else _AFTER_A_DATE
+
+
+SPELLINGS = [[date + ending for date in dates for ending in endings(date)] for dates in _DATES]
 
 
 class Count(NamedTuple):

@@ -3,8 +3,6 @@
 A reading is a SQL expression that gives a TIMESTAMP, or null where it cannot. It may use `$zone` and `$time_format`.
 """
 
-from collections.abc import Iterable
-
 from funnelrank.errors import UserError
 from funnelrank.preparation import time_formats as formats
 from funnelrank.preparation.database import BadFile, Column, Database, Table
@@ -14,32 +12,40 @@ from funnelrank.preparation.recipe import Files
 def as_time(db: Database, table: Table, column: Column, files: Files, key: str) -> str:
     """Returns the reading of a column that must hold times. `key` is where the recipe names the table's files."""
     values = {"zone": files.zone, "time_format": files.time_format}
-    readings = _readings(db, column, files.zone, files.time_format)
-    misfits = {reading: _misfit(db, table, column, reading, values) for reading in readings}
-    fitting = [reading for reading in readings if not misfits[reading]]
-    where = f'{table.origin}: column "{column.name}"'
-    if not fitting:
-        row, value = max(filter(None, misfits.values()))
+    reading, fault = _choose(db, table, column, _readings(db, column, files.zone, files.time_format), values)
+    if not reading:
         raise UserError(
-            f'{where} holds "{value:.60}" in row {row:,} of the data, which cannot be read as a time. Fix or remove '
-            f"that row, or set the format, as in {key}: {{path: …, time_format: '%d/%m/%Y'}}. If the times are counts, "
-            f"set time_format to one of {', '.join(formats.COUNTS)}. If they have a zone's short name, set `zone`."
+            f'{table.origin}: column "{column.name}" holds {fault}. If the value is right, say how it is written, as '
+            f"in {key}: {{path: …, time_format: '%d/%m/%Y'}} or '%m/%d/%y'. The time of day needs no format. For a "
+            f"count, use {', '.join(formats.COUNTS)}. For a zone's short name, set `zone`."
         )
-    doubt = _disagreement(db, table, column, fitting, values)
-    if doubt:
-        raise UserError(
-            f'{where} holds "{doubt[0]}", which may be {doubt[1]} or {doubt[2]}. In {key}: {{path: …}}, add '
-            "`time_format: '%d/%m/%Y'` if the day comes first, `'%m/%d/%Y'` if the month does, or `seconds` for Unix "
-            "time. Use the file's own separator, and %y for a year of two digits. The time of day needs no format."
-        )
-    return fitting[0]
+    return reading
 
 
 def time_if_clear(db: Database, table: Table, column: Column, may_be_numbers: bool) -> str | None:
     """Returns the reading of a column that the recipe does not name as a time, if it holds only unambiguous times."""
     readings = _readings(db, column, None, None) if may_be_numbers else _as_text(column.sql, "NULL")
-    fitting = [reading for reading in readings if not _misfit(db, table, column, reading, {})]
-    return fitting[0] if fitting and not _disagreement(db, table, column, fitting, {}) else None
+    return _choose(db, table, column, readings, {})[0]
+
+
+def _choose(db: Database, table: Table, column: Column, readings: list[str], values: dict) -> tuple[str | None, str]:
+    """Returns the reading that takes every row, or else what stands in the way."""
+    rows = f"(SELECT {column.sql}, rowid + 1 AS row FROM {table.sql} WHERE {column.sql} IS NOT NULL)"
+    cell = f"left({column.sql}::VARCHAR, 60)"
+    # A format is slow to fail, so only those that take the first row are tried on the rest.
+    first_times = db.first(f"SELECT {', '.join(readings)} FROM (FROM {rows} LIMIT 1)", **values) or ()
+    candidates = [reading for reading, time in zip(readings, first_times, strict=False) if time] or readings[:1]
+    query = "SELECT row, {} FROM {} WHERE NOT coalesce(isfinite({}), false)"
+    misfits = {reading: db.first(query.format(cell, rows, reading), **values) for reading in candidates}
+    if all(misfits.values()):
+        row, value = max(misfits.values())
+        return None, f'"{value}" in row {row:,} of the data, which cannot be read as a time'
+    chosen, *rivals = (reading for reading in candidates if not misfits[reading])
+    for rival in rivals:
+        doubt = db.first(f"SELECT {cell}, {chosen}, {rival} FROM {rows} WHERE {chosen} <> {rival}", **values)
+        if doubt:
+            return None, f'"{doubt[0]}", which may be {doubt[1].date()} or {doubt[2].date()}'
+    return chosen, ""
 
 
 def _readings(db: Database, column: Column, zone_name: str | None, time_format: str | None) -> list[str]:
@@ -53,11 +59,9 @@ def _readings(db: Database, column: Column, zone_name: str | None, time_format: 
             db.rows("SELECT try_strptime('', $time_format)", time_format=time_format)
         except BadFile as error:
             raise UserError(f'time_format: "{time_format}" is not a format such as "%d/%m/%Y %H:%M".') from error
-        exact = _in_utc(
-            f"try_strptime({text}, $time_format)::TIMESTAMP", "NULL" if "%z" in time_format.lower() else zone
-        )
-        endings = [""] if "%M" in time_format or "%H" in time_format else formats.AFTER_A_DATE
-        told = ", ".join(f"$time_format || '{ending}'" for ending in endings)
+        its_zone = "NULL" if "%z" in time_format.lower() else zone
+        exact = _in_utc(f"try_strptime({text}, $time_format)::TIMESTAMP", its_zone)
+        told = ", ".join(f"$time_format || '{ending}'" for ending in formats.endings(time_format))
         return [f"coalesce({exact}, {_spelt(text, f'[{told}]', zone)})"]
     digits = [
         f"CASE WHEN regexp_full_match({text}, '{shape}') THEN {_in_utc(f'try_strptime({text}, {spellings})', zone)} END"
@@ -71,17 +75,13 @@ def _readings(db: Database, column: Column, zone_name: str | None, time_format: 
 
 
 def _as_text(text: str, zone: str) -> list[str]:
-    year_first, *others = (_spelt(text, _with_clocks(dates), zone) for dates in formats.DATES)
+    year_first, *others = (_spelt(text, str(spellings), zone) for spellings in formats.SPELLINGS)
     # Casts are many times faster than formats, so they take the commonest spellings.
     iso = (
         f"CASE WHEN regexp_full_match({text}, '{formats.ISO}') THEN {_in_utc(f'TRY_CAST({text} AS TIMESTAMP)', zone)} "
         f"WHEN regexp_full_match({text}, '{formats.ISO_WITH_ZONE}') THEN TRY_CAST({text} AS TIMESTAMPTZ)::TIMESTAMP END"
     )
     return [f"coalesce({iso}, CASE WHEN regexp_matches({text}, '^[0-9]{{4}}') THEN {year_first} END)", *others]
-
-
-def _with_clocks(dates: Iterable[str]) -> str:
-    return str([date + ending for date in dates for ending in ([""] if "%M" in date else formats.AFTER_A_DATE)])
 
 
 def _spelt(text: str, spellings: str, zone: str) -> str:
@@ -103,19 +103,3 @@ def _counted(sql: str, count: formats.Count, zone: str) -> str:
 
 def _in_utc(local: str, zone: str) -> str:
     return local if zone == "NULL" else f"timezone({zone}, {local})::TIMESTAMP"
-
-
-def _misfit(db: Database, table: Table, column: Column, reading: str, values: dict) -> tuple[int, str] | None:
-    """Returns the first row that the reading cannot take, and its value."""
-    unread = f"{column.sql} IS NOT NULL AND NOT coalesce(isfinite({reading}), false)"
-    return db.first(f"SELECT rowid + 1, {column.sql}::VARCHAR FROM {table.sql} WHERE {unread}", **values)
-
-
-def _disagreement(db: Database, table: Table, column: Column, fitting: list[str], values: dict) -> tuple | None:
-    """Returns a value that two of the readings take for different days, and those days."""
-    for other in fitting[1:]:
-        days = f"{column.sql}, ({fitting[0]})::DATE::VARCHAR, ({other})::DATE::VARCHAR"
-        found = db.first(f"SELECT {days} FROM {table.sql} WHERE {fitting[0]} <> {other}", **values)
-        if found:
-            return found
-    return None

@@ -56,6 +56,8 @@ def _load_parts(db: Database, found: Sequence[Location], origin: str, kind: str)
     files = tuple(TableFile.of(file, [*schemas[at], *folders[at]]) for at, file in enumerate(found))
     if kind == "JSON":
         common = _schema(db, kind, paths) if len(paths) > 1 else schemas[0]
+        held = {name for schema in schemas for name in schema}
+        common = {name: common[name] for name in common if name in held}  # DuckDB calls USER beside user USER_1
         schemas = [_json_types(common, own, values) for own, values in zip(schemas, folders, strict=True)]
     alike = defaultdict(list)
     for at, schema in enumerate(schemas):
@@ -85,8 +87,9 @@ def _schema(db: Database, kind: str, paths: list[str]) -> Schema:
 
 def _json_types(common: Schema, own: Schema, folders: Collection[str]) -> Schema:
     """Returns the types that suit all the files, except that a file's integers are not read as floats."""
-    types = {name: its_type for name, its_type in common.items() if folded(name) not in folders}
-    types |= {name: own[name] for name in own if types.get(name) == "DOUBLE" and "INT" in own[name]}
+    taken = {*folders, *(folded(name) for name in own if name not in common)}
+    types = {name: its_type for name, its_type in common.items() if folded(name) not in taken}
+    types |= {name: own[name] for name in own if name not in types or (types[name] == "DOUBLE" and "INT" in own[name])}
     # Text that is read as a UUID loses its capitals, and no longer matches other tables.
     return {name: re.sub("^UUID", "VARCHAR", its_type) for name, its_type in types.items()}
 
