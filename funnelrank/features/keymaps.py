@@ -1,5 +1,6 @@
 """How each kind of table turns values into its row numbers. `MISSING` looks nothing up."""
 
+import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -13,9 +14,11 @@ from funnelrank.features.hashing import hash_keys
 from funnelrank.features.kernels.keys import MISSING as MISSING
 from funnelrank.features.kernels.keys import UNKNOWN as UNKNOWN
 from funnelrank.features.kernels.keys import hashed_rows, index_vocabulary, mark_nulls, vocabulary_rows
+from funnelrank.features.text_keys import as_digits, cleaned, holds_whole_numbers
 from funnelrank.parquet.columns import KeyKind, as_keys
 
 _SLOTS_FOR_A_VALUE = 4
+_OTHER_SPELLING = re.compile(r"-?0\d+|\+\d+|-?\d+\.0+")
 
 
 class Stored(BaseModel):
@@ -35,13 +38,20 @@ class _Table(Stored):
 
 class _KeyedTable(_Table):
     keys: KeyKind
+    cleans_text: bool = False
+    """Whether its text keys go through `text_keys.cleaned`. A table keeps the rule that its rows were learnt by."""
+
+    def keys_of(self, name: str, column: pa.Array) -> pa.Array:
+        """Returns a column's values as this table knows them: as int64, or as bytes."""
+        keys = as_keys(name, column, self.keys)
+        return cleaned(keys) if self.cleans_text else keys
 
     def rows_of(self, name: str, column: pa.Array) -> np.ndarray:
         if self.keys == "text" and pa.types.is_dictionary(column.type) and len(column.dictionary) < len(column):
             rows = np.append(self.rows_of(name, column.dictionary), np.int32(MISSING))
             return rows.take(column.indices.cast(pa.int32()).fill_null(-1).to_numpy())
         # FBGEMM folds an id that is out of range on to a real row, so the range is guaranteed here.
-        keys = as_keys(name, column, self.keys)
+        keys = self.keys_of(name, column)
         rows = np.empty(len(keys), np.int32)
         if keys.null_count < len(keys):
             self._find(hash_keys(keys, self.name), rows)
@@ -68,6 +78,16 @@ class Vocabulary(_KeyedTable):
 
     kind: Literal["vocabulary"] = "vocabulary"
     values: list[int] | list[str]
+
+    def keys_of(self, name: str, column: pa.Array) -> pa.Array:
+        if self.keys == "text" and holds_whole_numbers(column) and not self._has_other_spellings_of_numbers:
+            column = as_digits(name, column)
+        return super().keys_of(name, column)
+
+    @cached_property
+    def _has_other_spellings_of_numbers(self) -> bool:
+        """If a value is "007", the integer 7 may be that value with its zeros lost, or another one."""
+        return any(_OTHER_SPELLING.fullmatch(str(value)) for value in self.values)
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray]:

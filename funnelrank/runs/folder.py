@@ -23,7 +23,7 @@ from funnelrank.storage.outputs import require_lasting, require_own_folder
 from funnelrank.stream.schedule import Order
 
 MANIFEST = Format(2, checksum_since=2)
-ENCODING = Format(2, checksum_since=2)
+ENCODING = Format(3, checksum_since=2)
 SUMMARY = Format()
 STARTS = Format()
 _MANIFEST = "manifest.json"

@@ -57,7 +57,7 @@ def _with_parts(old: Document) -> Document:
     return {"files": {role: [whole] for role, whole in files.items()}} if isinstance(files, dict) else old
 
 
-_MANIFEST_FORMAT, _DESCRIPTION_FORMAT = Format(2, upgrades={1: _with_parts}), Format(2)
+_MANIFEST_FORMAT, _DESCRIPTION_FORMAT = Format(2, upgrades={1: _with_parts}), Format(3)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from funnelrank.features.fitting.counted import fit_counts
 from funnelrank.features.fitting.growth import Earlier
 from funnelrank.features.fitting.keyed_tables import KeyedTable
 from funnelrank.features.fitting.label_means import label_statistics, require_labels
-from funnelrank.features.fitting.survey import feature_columns, key_kinds, sample_of
+from funnelrank.features.fitting.survey import feature_columns, key_kinds, sample_of, with_text_rules
 from funnelrank.features.keymaps import Direct, Table
 from funnelrank.features.types.base import TYPES, Evidence, FeatureColumn, LookedUp
 from funnelrank.job.schema import Job
@@ -24,6 +24,7 @@ def fit_features(job: Job, manifest: Manifest, earlier: Earlier | None = None) -
     require_columns(manifest, wanted, [column.name for column in columns if column.feature.optional])
     manifest = earlier.typed(manifest) if earlier else manifest
     kinds = key_kinds(columns, manifest, earlier.key_kinds if earlier else {})
+    columns = with_text_rules(columns, kinds, earlier.text_rules if earlier else {})
     sample = sample_of(columns, kinds, manifest)
     groups = [pa.Table.from_batches(chunks) for chunks in sample.groups()]
     tables: dict[str, Table] = {}

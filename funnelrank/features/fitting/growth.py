@@ -31,6 +31,12 @@ class Earlier:
     def key_kinds(self) -> dict[str, KeyKind]:
         return {name: table.keys for name, table in self.encoding.tables.items() if not isinstance(table, Direct)}
 
+    @property
+    def text_rules(self) -> dict[str, bool]:
+        """`cleans_text`, for each table that has text keys."""
+        keyed = (table for table in self.encoding.tables.values() if not isinstance(table, Direct))
+        return {table.name: table.cleans_text for table in keyed if table.keys == "text"}
+
     def typed(self, manifest: Manifest) -> Manifest:
         """The manifest, with each partition column in the key type of its table."""
         keys = {each.name: getattr(self.encoding.tables[each.table], "keys", None) for each in self.encoding.looked_up}
@@ -41,15 +47,17 @@ class Earlier:
         old = self.encoding.tables.get(fitted.name)
         if isinstance(old, Hashed) and isinstance(fitted, Hashed):
             return _grown_hashed(asked, old, fitted, counts)
-        if isinstance(old, Vocabulary) and isinstance(fitted, Vocabulary) and old.keys == fitted.keys:
+        if isinstance(old, Vocabulary) and isinstance(fitted, Vocabulary):
             assert counts
+            if old.keys != fitted.keys:  # the category has its first text, so its integers become their digits
+                old = Vocabulary(**fitted.model_dump() | {"rows": old.rows, "values": list(map(str, old.values))})
             return _grown_vocabulary(asked, old, fitted, counts)
         return fitted
 
     def check_tables(self, tables: Mapping[str, Table]) -> None:
         for name in sorted(tables.keys() & self.encoding.tables.keys()):
             old, new = self.encoding.tables[name], tables[name]
-            for key in ("kind", "keys", "dim", *(["rows"] if isinstance(old, Direct) else [])):
+            for key in ("kind", "dim", *{"direct": ["rows"], "hashed": ["keys"], "vocabulary": []}[old.kind]):
                 require_same(f'table "{name}"', key, getattr(old, key, None), getattr(new, key, None))
 
     def if_empty(self, column: FeatureColumn, manifest: Manifest) -> FeatureType | None:

@@ -45,6 +45,7 @@ class KeyedTable:
         named: dict[str, Any] = {
             "name": self.name,
             "keys": self.keys,
+            "cleans_text": self.columns[0].cleans_text,
             "dim": self.setting("dim") or self.job.model.embedding_dim,
         }
         if all(column.feature.type != "category" for column in self.columns):

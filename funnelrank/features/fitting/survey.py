@@ -1,6 +1,7 @@
 """The columns that a job's features read: which they are, what kind of keys they hold, and a sample."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import pyarrow as pa
@@ -46,25 +47,49 @@ def feature_columns(job: Job, manifest: Manifest) -> list[FeatureColumn]:
 
 
 def key_kinds(columns: list[FeatureColumn], manifest: Manifest, known: Mapping[str, KeyKind]) -> dict[str, KeyKind]:
-    """Whether each keyed table takes integers or text. All its columns must agree, in every file.
+    """Whether each keyed table takes integers or text. An id's columns must agree, in every file.
 
-    Text that is split into keys takes the kind of the table's other columns. If no column decides, `known` does.
+    A category takes text if any of its columns does, or did in the run that `known` is from, since it can read whole
+    numbers as their digits. Text that is split into keys takes the kind of the table's other columns. If no column
+    decides, `known` does.
     """
     first: dict[str, tuple[KeyKind, str, str]] = {}
     keyed = [column for column in columns if column.type.is_keyed]
     cut = [column for column in keyed if column.feature.split or column.feature.type == "text"]
+    categories = {column.table for column in keyed} - {
+        column.table for column in keyed if column.feature.type != "category"
+    }
+    with_text = {table for table in categories if known.get(table) == "text"}
     for column in (each for each in keyed if each not in cut):
         for path, stored in manifest.types(column.name).items():
             with blaming(path):
                 kind = key_kind(column.name, item_type(stored))
-            if kind and (seen := first.setdefault(column.table, (kind, column.name, path)))[0] != kind:
+            if not kind:
+                continue
+            first_kind, first_name, first_path = first.setdefault(column.table, (kind, column.name, path))
+            if column.table in categories and kind == "text":
+                with_text.add(column.table)
+            elif column.table not in categories and kind != first_kind:
                 raise UserError(
-                    f'{path}: column "{column.name}" holds {kind}, but "{seen[1]}" in {seen[2]} holds {seen[0]}, and '
-                    f'both feed table "{column.table}". Write both in the same type.'
+                    f'{path}: column "{column.name}" holds {kind}, but "{first_name}" in {first_path} holds '
+                    f'{first_kind}, and both feed table "{column.table}". Write both in the same type.'
                 )
     kinds: dict[str, KeyKind] = {column.table: "text" if column in cut else "integers" for column in keyed}
     kinds |= {table: kind for table, kind in known.items() if table in kinds}
-    return kinds | {table: kind for table, (kind, _, _) in first.items()}
+    kinds |= {table: kind for table, (kind, _, _) in first.items()}
+    return {table: "text" if table in with_text else kind for table, kind in kinds.items()}
+
+
+def with_text_rules(
+    columns: list[FeatureColumn], kinds: Mapping[str, KeyKind], known: Mapping[str, bool]
+) -> list[FeatureColumn]:
+    """Returns the columns with `cleans_text` set. `known` has it for the text tables of an earlier run.
+
+    A `text` feature has a rule of its own for its words.
+    """
+    of_words = {column.table for column in columns if column.feature.type == "text"}
+    cleaning = {table for table, kind in kinds.items() if kind == "text" and known.get(table, table not in of_words)}
+    return [replace(column, cleans_text=column.table in cleaning) for column in columns]
 
 
 def sample_of(columns: list[FeatureColumn], kinds: Mapping[str, KeyKind], manifest: Manifest, scale: int = 1) -> Sample:

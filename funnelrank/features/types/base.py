@@ -27,6 +27,8 @@ class FeatureColumn:
     name: str
     source: str
     feature: Feature
+    cleans_text: bool = False
+    """As its table's `cleans_text`."""
 
     @property
     def table(self) -> str:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from funnelrank.errors import UserError
 from funnelrank.features.keymaps import Direct, Table, Vocabulary
 from funnelrank.features.padding import find_padding
+from funnelrank.features.text_keys import as_digits, cleaned, cleaned_key, holds_whole_numbers
 from funnelrank.features.types.base import Evidence, FeatureColumn, Input, LookedUp
 from funnelrank.job.section import Scalar
 from funnelrank.parquet.columns import BadColumn, KeyKind, Lists, as_keys, as_lists, is_list, list_array, split_lists
@@ -27,7 +28,10 @@ class Keyed(LookedUp):
         name, split = column.name, column.feature.split
         is_single = not (split or is_list(values.type))
         lists = Lists(np.ones(len(values), np.int64), values) if is_single else _lists(name, values, split, keys)
-        return list_array(lists.lengths, _unpadded(name, as_keys(name, lists.items, keys), _pad_of(column), keys))
+        takes_digits = keys == "text" and column.feature.type == "category" and holds_whole_numbers(lists.items)
+        items = as_keys(name, as_digits(name, lists.items) if takes_digits else lists.items, keys)
+        items = cleaned(items) if column.cleans_text else items
+        return list_array(lists.lengths, _unpadded(name, items, _pad_of(column), keys))
 
     @staticmethod
     def reading(column: FeatureColumn, evidence: Evidence) -> dict[str, Any]:
@@ -52,7 +56,7 @@ class Keyed(LookedUp):
     def rows_of(self, keys: pa.Array, table: Table) -> np.ndarray:
         assert not isinstance(table, Direct)
         if self.pad is not None:
-            keys = _unpadded(self.name, as_keys(self.name, keys, table.keys), self.pad, table.keys)
+            keys = _unpadded(self.name, table.keys_of(self.name, keys), self.pad, table.keys)
         return table.rows_of(self.name, keys)
 
     def own_input(self, tables: Mapping[str, Table], is_list: bool) -> Input:
@@ -66,7 +70,10 @@ class Keyed(LookedUp):
 
 
 def _pad_of(column: FeatureColumn) -> Scalar | None:
-    return None if column.feature.pad is False else column.feature.pad
+    pad = column.feature.pad
+    if isinstance(pad, str) and column.cleans_text:
+        return cleaned_key(pad)
+    return None if pad is False else pad
 
 
 def _lists(name: str, column: pa.Array, split: str | None, keys: KeyKind) -> Lists:

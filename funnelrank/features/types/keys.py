@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from funnelrank.errors import UserError
 from funnelrank.features.batch import Columns
 from funnelrank.features.keymaps import Direct, Table, Vocabulary, by_frequency, plain_keys
+from funnelrank.features.text_keys import cleaned_key
 from funnelrank.features.types.base import Encoded, Evidence, FeatureColumn, Input, bags_of
 from funnelrank.features.types.keyed import Keyed
 from funnelrank.parquet.columns import BadColumn, is_list, plain
@@ -56,6 +57,7 @@ def _served(column: FeatureColumn, keys: pa.ChunkedArray, table: Table) -> Any:
         if not len(seen):
             raise UserError(f"features.{column.source}: the sampled rows hold no value. Remove this bias feature.")
         return plain_keys(column.source, column.name, seen[:1])[0]
+    served = cleaned_key(served) if isinstance(served, str) and table.cleans_text else served
     fits = isinstance(served, str if table.keys == "text" else int)
     if not fits or (isinstance(table, Vocabulary) and served not in table.values):
         held = plain_keys(column.source, column.name, seen[:10])

@@ -1,0 +1,40 @@
+"""What commit ab3b46d stored opens, scores as it did then, and trains on.
+
+`version2/` was written by that commit, from made-up rows: a finished run, a bundle, and what that commit predicted with
+each. It has counted numbers, and text keys that differ only in their spaces or accents, which it learnt apart. Never
+write it again with later code.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import funnelrank
+from tests.released.test_version1 import assert_as_then, predicted
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "version2", tmp_path / "version2"))
+
+
+@pytest.mark.parametrize("model", ["finished", "bundle"])
+def test_it_scores_as_it_did(model):
+    assert_as_then(predicted(model), model, 1e-6)
+
+
+def test_the_run_exports_the_same_bundle():
+    funnelrank.export("finished", out="again")
+    assert_as_then(predicted("again"), "bundle", 1e-6)
+
+
+def test_the_run_takes_another_epoch():
+    assert funnelrank.train("job.yaml", ["train.epochs=3"])["steps"] == 30
+    assert_as_then(predicted("finished"), "finished-after-a-third-epoch", 1e-4)
+
+
+def test_a_warm_start_keeps_the_runs_rule_for_text():
+    rates = ["train.optimizer.lr=1e-9", "embeddings.lr=1e-9"]
+    funnelrank.train("job.yaml", ["run.dir=next", "run.warm_start=finished", "train.epochs=1", *rates])
+    assert_as_then(predicted("next"), "finished", 1e-5)

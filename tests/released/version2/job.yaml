@@ -1,0 +1,12 @@
+run: {dir: finished}
+data: {train: train.parquet, valid: valid.parquet}
+features:
+  user: {type: id, buckets: 100}
+  item: {type: id, buckets: 100}
+  shelf: category
+  price: {type: number, bins: 8}
+tasks:
+  click: {label: click}
+  buy: {label: buy, given: click}
+model: {embedding_dim: 4, experts: 2, expert_layers: [8], tower_layers: [4]}
+train: {batch_size: 64, epochs: 2}
