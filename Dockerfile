@@ -1,6 +1,6 @@
-# docker build --build-arg STACK=cuda --tag funnelrank:0.1.0-cuda .
-# docker build --build-arg STACK=cpu --tag funnelrank:0.1.0-cpu .
-# docker build --target serve --tag funnelrank:0.1.0-serve .
+# docker build --build-arg STACK=cuda --tag funnelrank:0.3.0-cuda .
+# docker build --build-arg STACK=cpu --tag funnelrank:0.3.0-cpu .
+# docker build --target serve --tag funnelrank:0.3.0-serve .
 # CUDA and NCCL come as wheels in the lock, and the driver from the node, so all start from plain Python.
 FROM python:3.11-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1

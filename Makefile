@@ -26,12 +26,17 @@ demo: $(VENV)
 test: lint docs tools test-standin
 	$(ON_ONE_CORE) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# The GPU tests, on eight stand-in cards. Most of them use one.
+# Runs the GPU tests that match $(1) on eight stand-in cards. Most of them use one.
+# Status 77 means that this machine cannot run the stand-in, which is a failure only in CI.
+rehearse = $(ON_ONE_CORE) $(BIN)/python -m tests.gpu.standin 8 \
+	$(BIN)/pytest --numprocesses 2 -m 'gpu and not real_gpu and $(1)' tests/gpu || { test $$? = 77 && test -z "$$CI"; }
+
 test-standin: $(VENV)
-	$(ON_ONE_CORE) $(BIN)/python -m tests.gpu.standin 8 $(BIN)/pytest --numprocesses 2 -m 'gpu and not real_gpu' tests/gpu
+	$(call rehearse,not slow)
 
 test-slow: $(VENV) tools
-	$(ON_ONE_CORE) $(BIN)/pytest -m slow
+	$(ON_ONE_CORE) $(BIN)/pytest -m 'slow and not gpu'
+	$(call rehearse,slow)
 
 test-gpu: $(VENV)
 	$(BIN)/pytest -m 'gpu and not standin' tests/gpu

@@ -15,7 +15,7 @@ _MOST_THREADS = 8
 
 
 def default_threads(cores: int) -> int:
-    """Past a few, the threads mostly wait for Python's lock, and keep it from the one that drives the GPU."""
+    """A thread holds Python's lock about an eighth of the time, so more would only keep it from the GPU's driver."""
     return max(min(cores, _MOST_THREADS), 1)
 
 

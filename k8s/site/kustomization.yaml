@@ -7,6 +7,6 @@ configMapGenerator:
     literals:
       - STORE=s3://my-bucket/funnelrank
 images:
-  - {name: funnelrank-cuda, newName: registry.example.com/funnelrank, newTag: 0.1.0-cuda}
-  - {name: funnelrank-cpu, newName: registry.example.com/funnelrank, newTag: 0.1.0-cpu}
-  - {name: funnelrank-serve, newName: registry.example.com/funnelrank, newTag: 0.1.0-serve}
+  - {name: funnelrank-cuda, newName: registry.example.com/funnelrank, newTag: 0.3.0-cuda}
+  - {name: funnelrank-cpu, newName: registry.example.com/funnelrank, newTag: 0.3.0-cpu}
+  - {name: funnelrank-serve, newName: registry.example.com/funnelrank, newTag: 0.3.0-serve}

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -9,6 +10,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
+CANNOT_RUN = 77  # the Makefile knows this status
 
 
 def built_library():
@@ -28,8 +30,9 @@ def built_library():
 
 
 def main(cards, *command):
-    if not metadata.version("torch").endswith("+cpu"):
-        sys.exit("The stand-in needs the CPU build of torch. See docs/install.md.")
+    if not (metadata.version("torch").endswith("+cpu") and shutil.which("g++")):
+        print("Not run: the stand-in needs g++ and the CPU build of torch. See docs/install.md.", file=sys.stderr)
+        sys.exit(CANNOT_RUN)
     paths = [HERE / "startup", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {
         "STANDIN_CARDS": cards,
