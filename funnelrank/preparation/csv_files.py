@@ -21,8 +21,7 @@ _FAULTS = {
     "unterminated quote": 'has a quote that is not closed. Inside quotes, write a " twice. {unquoted}',
 }
 _UNQUOTED = "If this file never puts values in quotes, set {key}: {{path: …, quotes: false}}."
-_NUMBER_ID_OR_TIME = re.compile(r" ?\S*\d\S*( \d\S*)?")
-_NO_WORD = re.compile(rf"(?i){_NUMBER_ID_OR_TIME.pattern}| ?(null|none|nan|n/?a|\\N|\W*)")
+_NUMBER_ID_OR_TIME = re.compile(r"\S*\d\S*( \d\S*)?")
 
 
 def load_csv(
@@ -98,9 +97,14 @@ def _refuse_merged_rows(db: Database, file: Location, dialect: dict[str, Any], k
 
 
 def _are_rows(lines: list[str], row: list[str | None], at: int, separator: str) -> bool:
-    """Tells whether the first line ends a row and the last begins one. Prose would put words in a number's place."""
+    """Tells whether a value's lines have the fields of rows, with a number where its own row has one. Prose has not."""
     before, after = lines[-1].split(separator)[:-1], lines[0].split(separator)[1:]
-    if (len(before), len(after)) != (at, len(row) - at - 1):
+    widths = {line.count(separator) + 1 for line in lines[1:-1] if line}
+    if (len(before), len(after)) != (at, len(row) - at - 1) or widths - {len(row)}:
         return False
     pairs = zip(row, [*before, "", *after], strict=True)
-    return all(_NO_WORD.fullmatch(hidden) for own, hidden in pairs if _NUMBER_ID_OR_TIME.fullmatch(own or ""))
+    counterparts = [hidden for own, hidden in pairs if _NUMBER_ID_OR_TIME.fullmatch((own or "").strip())]
+    if any((own or "").startswith(" ") for own in row):
+        counterparts = [hidden.strip() for hidden in counterparts]
+    filled = [hidden for hidden in counterparts if hidden not in ("", "NULL", "NA", r"\N")]
+    return not counterparts or (bool(filled) and all(map(_NUMBER_ID_OR_TIME.fullmatch, filled)))

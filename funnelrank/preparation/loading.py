@@ -48,7 +48,7 @@ def load(db: Database, files: Files, key: str, needs: Needs) -> Table:
     if kind == "CSV":
         table = load_csv(db, found, origin, expected, files.quotes, key)
     else:
-        table = load_typed(db, found, origin, kind, needs.ids)
+        table = load_typed(db, found, origin, kind, needs.ids, needs.times)
     if not db.first(f"SELECT 1 FROM {table.sql}"):
         raise UserError(f"{origin}: has no rows. Check the export.")
     separator = find_header(found[0], expected).separator if kind == "CSV" else None

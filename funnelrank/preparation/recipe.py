@@ -67,7 +67,7 @@ def _same_on_both_sides(value: object) -> object:
 
 Duration = Annotated[timedelta, BeforeValidator(_duration)]
 Names = Annotated[list[Name], OneOrMore]
-NameOrFalse = Annotated[Name | Literal[False], BeforeValidator(_not_true)]
+NameOrFalse = Annotated[Name | Literal[False], BeforeValidator(_not_true, json_schema_input_type=str | bool)]
 Pairs = Annotated[
     dict[Name, Name],
     Field(min_length=1),

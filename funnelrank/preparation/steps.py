@@ -19,7 +19,7 @@ from funnelrank.preparation.precision import Precision, precision_of
 from funnelrank.preparation.recipe import Recipe
 from funnelrank.preparation.repeats import without_repeats
 from funnelrank.preparation.splitting import describe_parts, with_parts, with_requests
-from funnelrank.preparation.stray_times import end_of
+from funnelrank.preparation.stray_times import end_of, refuse_placeholder_times
 from funnelrank.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,7 @@ def _with_outcomes(db: Database, log: Table, recipe: Recipe) -> tuple[Table, dic
     outcomes: dict[str, Labelled] = {}
     if not recipe.outcomes:
         return log, outcomes
+    refuse_placeholder_times(db, log, "time")
     precision = precision_of(db, log, "time", recipe.events, is_outcome=False)
     timeline = Timeline(precision, recipe.until or end_of(db, log, "time"), is_end_stated=bool(recipe.until))
     for name, outcome in recipe.outcomes.items():

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import numpy as np
 
+from funnelrank.errors import UserError
 from funnelrank.preparation.database import Database, Table
 
 logger = logging.getLogger(__name__)
@@ -13,6 +14,7 @@ _MORE_THAN_A_SEASON_DAYS = 400
 _MOST_ROWS_YEARS_AHEAD = 0.25
 _MOST_ROWS_DAYS_AHEAD = 0.05
 _TRICKLE = 0.05
+_SURELY_A_REAL_YEAR = 1992
 
 
 def end_of(db: Database, table: Table, time: str) -> datetime:
@@ -32,6 +34,16 @@ def end_of(db: Database, table: Table, time: str) -> datetime:
             *(table.files[file].name, stray, end, sum(rows[last + 1 :])),
         )
     return end
+
+
+def refuse_placeholder_times(db: Database, events: Table, time: str) -> None:
+    """Programs write 1970, 1900 or the year 1 for a time that they lack. Such an event would get no outcome."""
+    first, last, file = db.first(f"SELECT min({time}), max({time}), arg_min(file, {time}) FROM {events.sql}")
+    if first < datetime(1970, 1, 2) and last.year >= _SURELY_A_REAL_YEAR:
+        raise UserError(
+            f"{events.files[file].name}: an event has the stray time {first}, which stands for a missing time, so its "
+            "outcomes cannot be found. Fill in the times of such rows, or remove them."
+        )
 
 
 def _last_real_day(days: np.ndarray, rows: np.ndarray) -> int:

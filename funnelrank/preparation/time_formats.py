@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 
 ISO = r"\d{4}-\d\d-\d\d([ T][0-9:.]+)?"
-ISO_WITH_ZONE = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:[0-9.]+(Z| UTC|[-+]\d\d(:?\d\d)?)"
+ISO_WITH_ZONE = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:[0-9.]+(Z| UTC|[-+][01]\d(:?\d\d)?)"
 _CLOCKS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%n", "%H:%M:%S,%n", "%I:%M:%S %p", "%I:%M %p")
-_AFTER_A_DATE = ["", *(gap + clock for gap in (" ", "T", ", ") for clock in _CLOCKS)]
+AFTER_A_DATE = ["", *(gap + clock for gap in (" ", "T", ", ") for clock in _CLOCKS)]
 # The spellings in one group never read a text in two ways. %y comes first, since %Y would take 26 for the year 26.
-_DATES = (
+DATES = (
     ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y年%m月%d日", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%S.%n", "%Y%m%dT%H%M"),
     ("%d/%m/%y", "%d/%m/%Y", "%d-%m-%y", "%d-%m-%Y", "%d.%m.%y", "%d.%m.%Y"),
     ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%y", "%m-%d-%Y"),
@@ -19,9 +19,9 @@ _DATES = (
 )
 # What follows an offset only repeats it: JavaScript's "(Central European Time)", Go's "CET", Java's "[Europe/Rome]".
 PARTS = re.compile(
-    r"(?i)^\[?(?P<clock>.*?(?:\d:\d\d|T\d{4})[\d:.,]*(?: ?[ap]m)?) ?"
-    r"(?:(?:UTC|GMT)?(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?|(?P<name>Z|UTC|[a-z]{2,4}T|\w+/[\w/+-]+))?"
-    r"(?P<year> \d{4})?(?: \(.*\)|\[.*|\]| (?:[A-Z]{3,5}|[-+]\d+)(?: m=.*)?)?$|^(?P<date>.*)$"
+    r"(?i)^\[?(?P<clock>.*?(?:\d:\d\d|T\d{4})[\d:.,]*(?: ?[ap]m)?) ?(?:(?P<name>Z|UTC|[a-z]{2,4}T|MSK|\w+/[\w/+-]+)|"
+    r"(?:UTC|GMT)?(?P<sign>[-+])(?P<hours>[01]?\d):?(?P<minutes>\d\d)?(?: \(.*\)|\[.*| [-+a-z]\w+(?: m=.*)?)?)?"
+    r"(?P<year> \d{4})?\]?$|^(?P<date>.*)$"
 )
 # Short names with one meaning. BST, CST and IST have several.
 OFFSETS = {"Z": "+00", "UTC": "+00", "GMT": "+00", "CET": "+01", "CEST": "+02", "EET": "+02", "EEST": "+03"}
@@ -32,12 +32,9 @@ DIGITS = {
 }
 
 
-def endings(start: str) -> list[str]:
-    """Returns the formats that may follow one that begins a time."""
-    return [""] if "%M" in start or "%H" in start else _AFTER_A_DATE
-
-
-SPELLINGS = [[date + ending for date in dates for ending in endings(date)] for dates in _DATES]
+def with_clocks(dates: tuple[str, ...]) -> list[str]:
+    """Returns each format with each time of day that may follow it, the commonest first."""
+    return [date + ending for ending in AFTER_A_DATE for date in dates if not ending or "%M" not in date]
 
 
 class Count(NamedTuple):

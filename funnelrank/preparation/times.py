@@ -61,7 +61,8 @@ def _readings(db: Database, column: Column, zone_name: str | None, time_format: 
             raise UserError(f'time_format: "{time_format}" is not a format such as "%d/%m/%Y %H:%M".') from error
         its_zone = "NULL" if "%z" in time_format.lower() else zone
         exact = _in_utc(f"try_strptime({text}, $time_format)::TIMESTAMP", its_zone)
-        told = ", ".join(f"$time_format || '{ending}'" for ending in formats.endings(time_format))
+        endings = [""] if "%M" in time_format or "%H" in time_format else formats.AFTER_A_DATE
+        told = ", ".join(f"$time_format || '{ending}'" for ending in endings)
         return [f"coalesce({exact}, {_spelt(text, f'[{told}]', zone)})"]
     digits = [
         f"CASE WHEN regexp_full_match({text}, '{shape}') THEN {_in_utc(f'try_strptime({text}, {spellings})', zone)} END"
@@ -75,7 +76,7 @@ def _readings(db: Database, column: Column, zone_name: str | None, time_format: 
 
 
 def _as_text(text: str, zone: str) -> list[str]:
-    year_first, *others = (_spelt(text, str(spellings), zone) for spellings in formats.SPELLINGS)
+    year_first, *others = (_spelt(text, str(formats.with_clocks(dates)), zone) for dates in formats.DATES)
     # Casts are many times faster than formats, so they take the commonest spellings.
     iso = (
         f"CASE WHEN regexp_full_match({text}, '{formats.ISO}') THEN {_in_utc(f'TRY_CAST({text} AS TIMESTAMP)', zone)} "
@@ -92,7 +93,8 @@ def _spelt(text: str, spellings: str, zone: str) -> str:
         f"WHEN part.name = '' THEN ' ' || coalesce({zone}, 'UTC') WHEN contains(part.name, '/') THEN ' ' || part.name "
         f"ELSE coalesce((MAP {formats.OFFSETS})[upper(part.name)], ' ' || {zone}) END"
     )
-    parts = f"regexp_extract({text}, '{formats.PARTS.pattern}', {list(formats.PARTS.groupindex)})"
+    plain = f"replace({text}, chr(8239), ' ')"  # browsers and Java put a narrow space before AM
+    parts = f"regexp_extract({plain}, '{formats.PARTS.pattern}', {list(formats.PARTS.groupindex)})"
     return f"list_transform([{parts}], lambda part: TRY_CAST({local} || {its_zone} AS TIMESTAMPTZ)::TIMESTAMP)[1]"
 
 

@@ -35,13 +35,15 @@ _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
 Schema = dict[str, str]
 
 
-def load_typed(db: Database, found: Sequence[Location], origin: str, kind: str, ids: Collection[str]) -> Table:
+def load_typed(
+    db: Database, found: Sequence[Location], origin: str, kind: str, ids: Collection[str], times: Collection[str]
+) -> Table:
     """Loads each set of files that share a schema by itself, so that no value is rounded to suit another file."""
     try:
         parts = _load_parts(db, found, origin, kind)
         for part in parts:
             _refuse_rounded_ids(db, part, parts, ids)
-        return parts[0] if len(parts) == 1 else _united(db, parts)
+        return parts[0] if len(parts) == 1 else _united(db, parts, set(map(folded, times)))
     except (*BadFile, duckdb.IOException) as error:
         if is_full_disk(error):
             raise
@@ -87,9 +89,11 @@ def _schema(db: Database, kind: str, paths: list[str]) -> Schema:
 
 def _json_types(common: Schema, own: Schema, folders: Collection[str]) -> Schema:
     """Returns the types that suit all the files, except that a file's integers are not read as floats."""
-    taken = {*folders, *(folded(name) for name in own if name not in common)}
+    respelt = {folded(name) for name in own if name not in common} & set(map(folded, common))
+    taken = {*folders, *respelt}
     types = {name: its_type for name, its_type in common.items() if folded(name) not in taken}
-    types |= {name: own[name] for name in own if name not in types or (types[name] == "DOUBLE" and "INT" in own[name])}
+    types |= {name: own[name] for name in own if folded(name) in respelt}
+    types |= {name: own[name] for name in own if types.get(name) in ("DOUBLE", "DOUBLE[]") and "INT" in own[name]}
     # Text that is read as a UUID loses its capitals, and no longer matches other tables.
     return {name: re.sub("^UUID", "VARCHAR", its_type) for name, its_type in types.items()}
 
@@ -98,11 +102,12 @@ def _refuse_rounded_ids(db: Database, part: Table, parts: list[Table], ids: Coll
     """A float column has lost digits if it is past exact integers, and it is a key or other files hold integers."""
     for column in part.columns:
         is_id = folded(column.name) in map(folded, ids)
-        if column.type not in _EXACT_BELOW or not (is_id or _is_exact_elsewhere(column, parts)):
+        item_type = column.type.removesuffix("[]")
+        if item_type not in _EXACT_BELOW or not (is_id or _is_exact_elsewhere(column, parts)):
             continue
-        limit = _EXACT_BELOW[column.type if is_id else "DOUBLE"]
-        too_long = f"isfinite({column.sql}) AND abs({column.sql}) >= {limit}"
-        found = db.first(f"SELECT file, {column.sql}::VARCHAR FROM {part.sql} WHERE {too_long}")
+        limit = _EXACT_BELOW[item_type if is_id else "DOUBLE"]
+        too_long = f"isfinite(item) AND abs(item) >= {limit}"
+        found = db.first(f"SELECT file, item::VARCHAR FROM {_items(part, column)} WHERE {too_long}")
         if found:
             raise UserError(
                 f'{part.files[found[0]].name}: column "{column.name}" holds ids as floats, such as {found[1]}, so '
@@ -111,17 +116,26 @@ def _refuse_rounded_ids(db: Database, part: Table, parts: list[Table], ids: Coll
             )
 
 
+def _items(part: Table, column: Column) -> str:
+    """Returns SQL for each value of a column, or each `item` of its lists."""
+    item = f"unnest({column.sql})" if column.type.endswith("[]") else column.sql
+    return f"(SELECT file, {item} AS item FROM {part.sql})"
+
+
+def _types_of(column: Column, parts: list[Table]) -> set[str]:
+    return {other.type for part in parts for other in part.columns if other.sql == column.sql}
+
+
 def _is_exact_elsewhere(column: Column, parts: list[Table]) -> bool:
-    types = {other.type for part in parts for other in part.columns if other.sql == column.sql}
-    return any("INT" in its_type or its_type == "VARCHAR" or its_type.endswith(",0)") for its_type in types)
+    return any(re.search(r"INT|VARCHAR|,0\)", its_type) for its_type in _types_of(column, parts))
 
 
-def _united(db: Database, parts: list[Table]) -> Table:
+def _united(db: Database, parts: list[Table], times: set[str]) -> Table:
     columns: dict[str, Column] = {}
     selects = []
     for part in parts:
         columns = columns | {column.sql: column for column in part.columns if column.sql not in columns}
-        selected = ", ".join(f"{_to_unite(db, part, column, parts)} AS {column.sql}" for column in part.columns)
+        selected = ", ".join(f"{_to_unite(db, part, column, parts, times)} AS {column.sql}" for column in part.columns)
         selects.append(f"SELECT file, rowid AS row, {selected} FROM {part.sql}")
     query = f"SELECT * EXCLUDE (row) FROM ({' UNION ALL BY NAME '.join(selects)}) ORDER BY file, row"
     united = db.rewrite(replace(parts[0], columns=tuple(columns.values())), query)
@@ -130,17 +144,21 @@ def _united(db: Database, parts: list[Table]) -> Table:
     return united
 
 
-def _to_unite(db: Database, part: Table, column: Column, parts: list[Table]) -> str:
+def _to_unite(db: Database, part: Table, column: Column, parts: list[Table], times: set[str]) -> str:
     """Writers give any type to an empty column, and floats to integers with nulls. Those types must not spread."""
-    if all(other.type == column.type for table in parts for other in table.columns if other.sql == column.sql):
+    types = _types_of(column, parts)
+    if len(types) == 1:
         return column.sql
     value = f"nullif({column.sql}, 'NaN')" if column.type in _EXACT_BELOW else column.sql
     if not db.first(f"SELECT 1 FROM {part.sql} WHERE {value} IS NOT NULL"):
         return "NULL"
-    if column.type not in _EXACT_BELOW or not _is_exact_elsewhere(column, parts):
+    if folded(column.name) in times and "TIMESTAMP WITH TIME ZONE" in types:
+        return f"{column.sql}::VARCHAR"  # as text, each time keeps its zone or its lack of one
+    item_type = column.type.removesuffix("[]")
+    if item_type not in _EXACT_BELOW or not _is_exact_elsewhere(column, parts):
         return column.sql
-    has_fractions = db.first(f"SELECT 1 FROM {part.sql} WHERE isinf({value}) OR {value} <> floor({value})")
-    return f"{column.sql}::DOUBLE" if has_fractions else f"{value}::BIGINT"
+    has_fractions = db.first(f"SELECT 1 FROM {_items(part, column)} WHERE isinf(item) OR item <> floor(item)")
+    return f"TRY_CAST({column.sql} AS {column.type.replace(item_type, 'DOUBLE' if has_fractions else 'BIGINT')})"
 
 
 def _on_disk(db: Database, file: Location) -> str:

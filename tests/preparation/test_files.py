@@ -78,7 +78,7 @@ SAVED = {
     "an offset with minutes after UTC": ahead(5.5, "%Y-%m-%d %H:%M:%S UTC+05:30"),
     "an offset of one digit after GMT": ahead(-3.5, "%d/%m/%Y %H:%M:%S GMT-3:30"),
     "JavaScript": ahead(2, "%a %b %d %Y %H:%M:%S GMT+0200 (Central European Summer Time)"),
-    "JavaScript's locale": spelt("%-m/%-d/%Y, %-I:%M:%S %p"),
+    "JavaScript's locale": spelt("%-m/%-d/%Y, %-I:%M:%S\u202f%p"),
     "Go": ahead(5.5, "%Y-%m-%d %H:%M:%S.000000000 +0530 IST m=+0.000012001"),
     "Go, in a zone with no name": ahead(4, "%Y-%m-%d %H:%M:%S +0400 +04"),
     "Java's Date": ahead(2, "%a %b %d %H:%M:%S CEST %Y"),
@@ -134,6 +134,8 @@ def test_a_quoted_value_may_have_several_lines():
     save(impressions='n,review\n1,"Loud, fast\nand short"\n2,"Good\nYes, good"\n3,"A\n\nB"\n4,12" record\n')
     reviews = ["Loud, fast\nand short", "Good\nYes, good", "A\n\nB", '12" record']
     assert [row["review"] for row in prepared(time=None)] == reviews
+    save(impressions='review,stars\n"I own it in green,\nand in red",5\n"I am tall, 180cm\nIt fits",4\n')
+    assert column("stars", time=None) == [5, 4]
     save(impressions='n,review\nAnn,"Good\nYes, good"\n')  # its lines could be two rows
     assert [row["review"] for row in prepared(time=None, events={"path": "impressions.csv", "quotes": True})] == [
         reviews[1]

@@ -1,6 +1,7 @@
 """The files of one table may disagree about names and types, and may repeat each other's rows."""
 
 import json
+from datetime import UTC
 from pathlib import Path
 
 import pyarrow as pa
@@ -73,6 +74,19 @@ def test_ids_that_a_float_has_rounded_are_refused(suffix, histories):
     write(f"shown/b.{suffix}", user=[float(TWO)], item=[9], at=[at(hours=3)])
     with pytest.raises(UserError, match=r'column "user" holds ids.*1\.152921504606847e\+18'):
         prepared(events="shown", time="at", histories=histories)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_lists_of_long_ids_stay_exact_beside_lists_of_floats(suffix):
+    write(f"shown/a.{suffix}", seen=[[ONE, TWO]])
+    write(f"shown/b.{suffix}", seen=[[7.0], []])
+    assert column("seen", events="shown", time=None) == [[ONE, TWO], [7], []]
+
+
+def test_the_tables_zone_applies_only_to_the_files_that_have_none():
+    write_parquet("shown/a.parquet", at=[at(hours=10)])
+    write_parquet("shown/b.parquet", at=[at(hours=11).replace(tzinfo=UTC)])
+    assert column("at", events={"path": "shown", "zone": "Europe/Berlin"}, time="at") == [at(hours=8), at(hours=11)]
 
 
 def test_an_id_is_the_same_as_text_and_as_a_float_and_fractions_stay():

@@ -87,6 +87,13 @@ FAULTS = {
         r'clicks\.csv: column "clicked_at".* is empty',
     ),
     "a zone's short name": (changed("10:00:00", "10:00:00 BST"), {}, r'"2026-05-01 10:00:00 BST" in row 1'),
+    "a zone in brackets": (changed("10:00:00", "10:00:00 (EST)"), {}, r'"2026-05-01 10:00:00 \(EST\)" in row 1'),
+    "a zone that is not known": (changed("10:00:00", "10:00:00 MSK"), {}, r'"2026-05-01 10:00:00 MSK" in row 1'),
+    "a time that stands for none": (
+        changed("2026-05-02 11:30:00", "1970-01-01 00:00:00"),
+        {"outcomes": {"click": CLICK}},
+        r"impressions\.csv: an event has the stray time 1970-01-01",
+    ),
     "a history of labels": (
         {},
         {
