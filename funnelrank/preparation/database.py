@@ -75,6 +75,8 @@ class Table:
     columns: tuple[Column, ...]
     files: tuple[TableFile, ...]
     """The hidden column `file` has each row's place among these."""
+    source: str | None = None
+    """The stored table that `sql` reads, if `sql` is a query."""
 
     def find(self, name: str) -> Column | None:
         return next((column for column in self.columns if folded(column.name) == folded(name)), None)
@@ -88,6 +90,10 @@ class Table:
         if found.is_nested:
             raise UserError(f'{self.origin}: column "{name}" holds {found.type}, but {key} needs single values.')
         return found
+
+    def derived(self, query: str, added: Sequence[Column] = ()) -> Self:
+        """Returns the table as a query gives it. For a few cheap columns, that saves copying all the others."""
+        return replace(self, sql=f"({query})", columns=(*self.columns, *added), source=self.source or self.sql)
 
     def free_name(self, name: str, prefix: str) -> str:
         while self.find(name):
@@ -126,11 +132,11 @@ class Database:
     def rewrite(self, table: Table, query: str, added: Sequence[tuple[str, str]] = (), **values: object) -> Table:
         """Replaces the table's rows with the query's. `added` has the name and the SQL name of each new column."""
         stored = self.store(query, **values)
-        self.rows(f"DROP TABLE {table.sql}")
+        self.rows(f"DROP TABLE {table.source or table.sql}")
         types = {sql: kind for sql, kind, *_ in self.rows(f"DESCRIBE {stored}")}
         names = [*((column.name, column.sql) for column in table.columns), *added]
         columns = tuple(Column(name, sql, types[sql]) for name, sql in names if sql in types)
-        return replace(table, sql=stored, columns=columns)
+        return replace(table, sql=stored, columns=columns, source=None)
 
     def _execute(self, query: str, values: dict[str, object]) -> duckdb.DuckDBPyConnection:
         (statement,) = self._connection.extract_statements(query)
@@ -173,4 +179,6 @@ def _connect(folder: Path, memory: int | None) -> duckdb.DuckDBPyConnection:
     connection.execute("SET memory_limit = ?", [f"{limit}B"])
     connection.execute("SET threads = ?", [min(threads, limit // _BYTES_FOR_A_THREAD)])
     connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; PRAGMA disable_checkpoint_on_shutdown")
+    # Text from CSV files is read only a few times, so searching it for common substrings does not pay.
+    connection.execute("SET disabled_compression_methods = 'fsst'")
     return connection

@@ -1,7 +1,6 @@
 """Puts each request in train, valid or test."""
 
 import logging
-from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -17,7 +16,7 @@ _LONGEST_REQUEST = timedelta(days=1)
 def with_requests(db: Database, log: Table, request: list[Column]) -> Table:
     """Adds `began` and `leader`: the time and the row of the request's first event, or else the event's own."""
     if not request:
-        return replace(log, sql=f"(SELECT *, time AS began, row AS leader FROM {log.sql})")
+        return log.derived(f"SELECT *, time AS began, row AS leader FROM {log.sql}")
     ids = ", ".join(each.sql for each in request)
     present = " AND ".join(f"{each.sql} IS NOT NULL" for each in request)
     requests = db.store(
@@ -55,8 +54,7 @@ def with_parts(db: Database, log: Table, split: Split, is_timed: bool) -> Table:
     kind = "TIMESTAMP" if is_timed else "DOUBLE"
     bounds = db.store(f"SELECT $test::{kind} AS test, $valid::{kind} AS valid", **starts)
     chosen = f"CASE WHEN {place} >= test THEN 2 WHEN {place} >= valid THEN 1 ELSE 0 END"
-    # This is the last step before writing, so a query saves another copy of the log.
-    log = replace(log, sql=f"(SELECT log.*, ({chosen})::TINYINT AS part FROM {log.sql} AS log, {bounds})")
+    log = log.derived(f"SELECT log.*, ({chosen})::TINYINT AS part FROM {log.sql} AS log, {bounds}")
     filled = {PARTS[at] for (at,) in db.rows(f"SELECT DISTINCT part FROM {log.sql}")}
     for part in PARTS:
         if getattr(split, part, True) and part not in filled:

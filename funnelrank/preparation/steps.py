@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from funnelrank.preparation.database import Database, Table, scratch_database
+from funnelrank.preparation.database import Column, Database, Table, scratch_database
 from funnelrank.preparation.histories import Lists, add_history
 from funnelrank.preparation.joins import join_table, require_times
 from funnelrank.preparation.loading import Needs, list_table, load
@@ -112,7 +112,7 @@ def _events(db: Database, recipe: Recipe) -> Table:
     everywhere = [*recipe.id_columns, *([recipe.time] if recipe.time else [])]
     events = load(db, recipe.events, "events", Needs(recipe.id_columns, times, everywhere))
     if not recipe.time:
-        return db.rewrite(events, f"SELECT *, rowid AS row, NULL::TIMESTAMP AS time FROM {events.sql}")
+        return events.derived(f"SELECT *, rowid AS row, NULL::TIMESTAMP AS time FROM {events.sql}")
     time = events.column(recipe.time, "time")
     require_times(db, events, time)
     events = without_repeats(db, events, time, recipe.events, "events", counts_matter=True)
@@ -120,12 +120,11 @@ def _events(db: Database, recipe: Recipe) -> Table:
     day = events.find("dt")
     if day and day != time and _names_the_day(db, events, day.sql, time.sql):
         events = replace(events, columns=tuple(column for column in events.columns if column != day))
-    hour, weekday = db.fresh("c"), db.fresh("c")
-    return db.rewrite(
-        events,
-        f"SELECT *, rowid AS row, {time.sql} AS time, hour(time)::TINYINT AS {hour}, "
-        f"isodow(time)::TINYINT AS {weekday} FROM {events.sql}",
-        [(events.free_name("hour", "event"), hour), (events.free_name("weekday", "event"), weekday)],
+    hour, weekday = (Column(events.free_name(name, "event"), db.fresh("c"), "TINYINT") for name in ("hour", "weekday"))
+    return events.derived(
+        f"SELECT *, rowid AS row, {time.sql} AS time, hour(time)::TINYINT AS {hour.sql}, "
+        f"isodow(time)::TINYINT AS {weekday.sql} FROM {events.sql}",
+        [hour, weekday],
     )
 
 
