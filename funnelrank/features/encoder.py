@@ -11,6 +11,8 @@ import pyarrow as pa
 from funnelrank.features.batch import Batch, Columns
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.hashing import hash_keys
+from funnelrank.features.kernels.compiling import compile_kernels
+from funnelrank.features.keymaps import Vocabulary
 from funnelrank.features.labels import labels_of, read_targets
 from funnelrank.features.types.base import FeatureType, Input
 from funnelrank.features.writing import FeatureWriter, Matrices
@@ -109,6 +111,14 @@ class Encoder:
     def join(self, runs: Sequence[Batch]) -> Batch:
         """With no runs, a batch of no rows."""
         return Batch.join(runs) if runs else self(pa.record_batch({column: pa.nulls(0) for column in self.columns}))
+
+    def warm_up(self) -> None:
+        """Does now all that would otherwise be done for the first rows that need it."""
+        compile_kernels()
+        for table in self.encoding.tables.values():
+            if isinstance(table, Vocabulary):
+                table.rows_of(table.name, pa.array(["a" if table.keys == "text" else 0]))
+        self.join([])
 
     def check(self, manifest: Manifest) -> None:
         """Refuses a file that lacks a column, or holds it in a type that cannot be read."""

@@ -38,7 +38,7 @@ class ServedModel:
         )
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._tasks = served_tasks(self.graph)
-        self.encoder.join([])  # builds the encoder's own look-up tables, so that no request waits for them
+        self.encoder.warm_up()  # so that no request waits for the compiler, or for a vocabulary's index
 
     def dense(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Each served task's own prediction, before calibration."""

@@ -113,3 +113,15 @@ def test_the_kernels_run_where_nothing_can_be_written(tmp_path):
     )
     assert printed.decode().split() == [str(package / "features" / "hashing.py"), str(by_hand("t", 7))]
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_no_request_to_a_loaded_bundle_waits_for_the_compiler():
+    program = """
+import sys, funnelrank
+from funnelrank.features.kernels.compiling import Kernel
+scorer = funnelrank.Scorer.load(sys.argv[1])
+del Kernel.compile
+print(len(scorer.score({"user": [1, None], "item": ["x" * 300, None], "shelf": ["toys", None], "price": [1, None]})))
+"""
+    bundle = Path(__file__).parents[1] / "released" / "version2" / "bundle"
+    assert subprocess.check_output([sys.executable, "-c", program, bundle], text=True) == "2\n"

@@ -9,6 +9,7 @@ from numba import types
 
 # With NumPy's error model, a division is not checked for zero, which would keep a loop from being vectorised.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+_KERNELS: list["Kernel"] = []
 
 inlined: Any = numba.njit(forceinline=True, **_OPTIONS)
 """Marks a function that only kernels call. Numba's cache notices a change only in the kernel's own file."""
@@ -31,13 +32,14 @@ class Kernel:
         self._function, self._signature = function, types.void(*argument_types)
         self._compiled: Callable[..., None] | None = None
         self._lock = threading.Lock()
+        _KERNELS.append(self)
 
     def __call__(self, *arguments: Any) -> None:
         # A file's types are checked by encoding no rows, and a mistake's message should not wait for the compiler.
         if arguments[-1].size:
-            (self._compiled or self._compile())(*arguments)
+            (self._compiled or self.compile())(*arguments)
 
-    def _compile(self) -> Callable[..., None]:
+    def compile(self) -> Callable[..., None]:
         with self._lock:
             if self._compiled is None:
                 try:
@@ -50,3 +52,9 @@ class Kernel:
 def kernel(*argument_types: Any) -> Callable[[Callable[..., None]], Kernel]:
     """Returns the decorator for a kernel with these arguments."""
     return lambda function: Kernel(function, argument_types)
+
+
+def compile_kernels() -> None:
+    """Compiles, or loads from the cache, every kernel that has been imported."""
+    for known in _KERNELS:
+        known.compile()
