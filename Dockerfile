@@ -4,6 +4,8 @@
 # CUDA and NCCL come as wheels in the lock, and the driver from the node, so all start from plain Python.
 FROM python:3.11-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# With a read-only root, the first process compiles the encoding passes into /tmp, and the others load them.
+ENV NUMBA_CACHE_DIR=/tmp/numba
 RUN useradd --uid 1000 --create-home funnelrank
 WORKDIR /home/funnelrank
 CMD ["funnelrank", "--help"]

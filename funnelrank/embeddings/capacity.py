@@ -36,8 +36,7 @@ def planned_parts(job: Job, encoding: Encoding, cluster: Cluster) -> Iterator[Pa
             where = _gpu_and_host(job, rows, weights, state)
             if table in collections.features.get(COUNTS, ()):
                 state, where = 0, _counts_gpu_and_host(job, weights)
-            if rows:
-                yield Part(table, placed[key].sharding_type, shard.placement.rank(), weights, state, *where)
+            yield Part(table, placed[key].sharding_type, shard.placement.rank(), weights, state, *where)
 
 
 def _gpu_and_host(job: Job, rows: int, weights: int, state: int) -> tuple[int, int]:

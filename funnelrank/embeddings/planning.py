@@ -114,11 +114,16 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
         pinned = table_setting(job.features, owners[name], "sharding") or job.embeddings.sharding
         shardings = ["table_wise"] if cluster.workers == 1 else _SHARDINGS[:2] if pinned == "auto" else [pinned]
         constraints[collections.table_keys[name]] = ParameterConstraints(
-            sharding_types=shardings, compute_kernels=[kernel], min_partition=4 * -(-table.dim // (4 * cluster.workers))
+            sharding_types=_without_empty_shards(shardings, table.rows, cluster.workers),
+            compute_kernels=[kernel],
+            min_partition=4 * -(-table.dim // (4 * cluster.workers)),
         )
     for name in collections.features.get(COUNTS, ()):  # with no cache, since each epoch overwrites them directly
+        shardings = _without_empty_shards(
+            _SHARDINGS[: min(cluster.workers, 2)], collections.shapes[name][0], cluster.workers
+        )
         constraints[collections.table_keys[name]] = ParameterConstraints(
-            sharding_types=_SHARDINGS[: min(cluster.workers, 2)], compute_kernels=[kernel.removesuffix("_caching")]
+            sharding_types=shardings, compute_kernels=[kernel.removesuffix("_caching")]
         )
     over_gloo = cluster.device == "cpu"
     topology = Topology(
@@ -142,6 +147,13 @@ def plan_tables(job: Job, encoding: Encoding, cluster: Cluster, by_item: bool = 
         return planner.plan(modules, sharders(job))
     except PlannerError as error:
         raise UserError(_does_not_fit(encoding, cluster)) from error
+
+
+def _without_empty_shards(shardings: list[str], rows: int, workers: int) -> list[str]:
+    """Keeps a table whole if a split by rows would leave a worker none. FBGEMM fails if all its shards are empty."""
+    if (workers - 1) * -(-rows // workers) < rows:
+        return shardings
+    return [sharding for sharding in shardings if sharding != "row_wise"] or ["table_wise"]
 
 
 def on_devices(plan: Any, devices: list[str]) -> Any:

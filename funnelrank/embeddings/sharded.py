@@ -72,8 +72,7 @@ class ShardedTables:
 
     def _local(self, name: str, sharded: Any) -> Iterator[Shard]:
         for shard in sharded.local_shards():
-            if shard.tensor.numel():  # a table with fewer rows than workers leaves some of them none
-                yield Shard(name, tuple(sharded.size()), tuple(shard.metadata.shard_offsets), shard.tensor.detach())
+            yield Shard(name, tuple(sharded.size()), tuple(shard.metadata.shard_offsets), shard.tensor.detach())
 
     def set_learning_rate(self, rate: float) -> None:
         for collection in self._features.keys() - {COUNTS}:

@@ -3,14 +3,15 @@
 It is a stored format: `docs/reference/formats.md` defines it.
 """
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from funnelrank.parquet.columns import as_keys, plain
+from funnelrank.parquet.columns import as_keys, is_null, plain
 
-# The well-formed byte sequences of the Unicode Standard's table 3-7.
-_UTF8 = (
-    r"\A(?:[\x00-\x7F]|[\xC2-\xDF][\x80-\xBF]"
+# Well-formed UTF-8, as in the Unicode Standard's table 3-7, without the ASCII controls that are not white space.
+_TEXT = (
+    r"\A(?:[\t-\r -~]|[\xC2-\xDF][\x80-\xBF]"
     r"|(?:\xE0[\xA0-\xBF]|[\xE1-\xEC\xEE\xEF][\x80-\xBF]|\xED[\x80-\x9F])[\x80-\xBF]"
     r"|(?:\xF0[\x90-\xBF]|[\xF1-\xF3][\x80-\xBF]|\xF4[\x80-\x8F])[\x80-\xBF][\x80-\xBF])*\z"
 )
@@ -19,18 +20,29 @@ _UTF8 = (
 def cleaned(keys: pa.Array) -> pa.Array:
     """Returns the keys without white space at their ends, with accents written one way, and null if nothing is left.
 
-    Both arrays are `large_binary`. Bytes that are not UTF-8, such as a binary hash, stay as they are.
+    Both arrays are `large_binary`. Bytes that are not text, such as a hash or a packed integer, stay as they are.
     """
-    text = keys.view(pa.large_string())
-    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-        trimmed = pc.utf8_trim_whitespace(text).view(pa.large_binary())
-    else:
-        is_utf8 = pc.match_substring_regex(keys, _UTF8)
-        # Not NFC, for which older releases of Arrow give another result than newer ones.
-        decomposed = pc.utf8_normalize(pc.if_else(is_utf8, text, None), "NFD")
-        trimmed = pc.if_else(is_utf8, pc.utf8_trim_whitespace(decomposed).view(pa.large_binary()), keys)
-    lengths = pc.binary_length(trimmed)
-    return pc.if_else(pc.equal(lengths, 0), None, trimmed) if pc.min(lengths).as_py() == 0 else trimmed
+    if _are_clean(keys):
+        return keys
+    is_text = pc.match_substring_regex(keys, _TEXT)
+    # Not NFC, for which older releases of Arrow give another result than newer ones.
+    decomposed = pc.utf8_normalize(pc.if_else(is_text, keys.view(pa.large_string()), None), "NFD")
+    trimmed = pc.if_else(is_text, pc.utf8_trim_whitespace(decomposed).view(pa.large_binary()), keys)
+    return pc.if_else(pc.equal(pc.binary_length(trimmed), 0), None, trimmed)
+
+
+def _are_clean(keys: pa.Array) -> bool:
+    """Returns True for the usual column, which is all ASCII, with no key that is empty or has a space at an end."""
+    if keys.null_count == len(keys):
+        return True
+    offsets = np.frombuffer(keys.buffers()[1], np.int64, len(keys) + 1, 8 * keys.offset)
+    present = ~is_null(keys) if keys.null_count else slice(None)
+    starts, stops = offsets[:-1][present], offsets[1:][present]
+    if (starts == stops).any():
+        return False
+    characters = np.frombuffer(keys.buffers()[2], np.uint8)
+    lowest_at_an_end = min(characters.take(starts).min(), characters.take(stops - 1).min())
+    return bool(lowest_at_an_end > ord(" ") and characters[offsets[0] : offsets[-1]].max() < 0x80)
 
 
 def cleaned_key(key: str) -> str:

@@ -4,9 +4,10 @@ the next one takes a page fault on every 4 kB of them."""
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _LARGEST_MMAP_THRESHOLD = 2**25
 _KEPT_BYTES = 2**30
+_THREAD_HEAP_BYTES = 2**26
 
 
 def keep_freed_memory() -> None:
@@ -15,3 +16,5 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
         libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        # Other threads allocate from heaps of this size, and an empty one is unmapped unless the padding is as large.
+        libc.mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)

@@ -18,7 +18,7 @@ from funnelrank.storage import Location
 
 _CHUNK_ROWS = 16_384
 _MOST_CHUNK_ROWS = 65_536
-_CHUNK_CELLS = 2**21
+_CHUNK_CELLS = 2**22
 _BUFFER_BYTES = 2**18
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import shutil
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,10 @@ _FIRST_CHECKS = 3
 # A share of what the step changes. The compiler rounds in other places, which shows at a lower precision.
 _TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.25
 _DOING = {"compile": "compiling", "capture": "capturing"}
+
+
+class _NoRoomBesideGraphs(UserError):
+    """The job may fit once its graphs are gone."""
 
 
 class Runner:
@@ -67,14 +71,13 @@ class Runner:
         compute = partial(self._own_gram, lookup, seed)
         try:
             gram = self._team.alone(compute)
-        except UserError as error:
+        except _NoRoomBesideGraphs as error:
             self._turn_off("capture", error)
             gram = compute()
         return self._team.sum(gram)
 
     def _own_gram(self, lookup: Lookup, seed: int) -> Tensor:
-        """This worker's part. It is computed eagerly, so it needs memory beside any graph's."""
-        with _within_memory("capture") if "capture" in self._ways else nullcontext(), self._dry_run(seed):
+        with self._beside_graphs(), self._dry_run(seed):
             return self._step.gram(lookup)
 
     def _fastest(self, lookup: Lookup, tensors: list[Tensor], seed: int) -> Function:
@@ -83,35 +86,53 @@ class Runner:
             self._functions[lookup.shape] = {"eager": partial(_eagerly, self._step, bare)}
         self._uses[lookup.shape] += 1
         functions, uses = self._functions[lookup.shape], self._uses[lookup.shape]
-        function = functions["eager"]
-        for way in list(self._ways):
-            if way not in functions or uses <= _FIRST_CHECKS or uses.bit_count() == 1:
-                try:
-                    self._team.alone(partial(self._verify, way, functions, function, tensors, seed))
-                except Error as error:
-                    self._turn_off(way, error)
-                    continue
-            function = functions[way]
-        return function
+        while True:
+            function = functions["eager"]
+            try:
+                for way in self._ways:
+                    if way not in functions or uses <= _FIRST_CHECKS or uses.bit_count() == 1:
+                        self._team.alone(partial(self._verify, way, functions, function, tensors, seed))
+                    function = functions[way]
+            except Error as error:
+                self._turn_off("capture" if isinstance(error, _NoRoomBesideGraphs) else way, error)
+            else:
+                return function
 
     def _verify(
         self, way: str, functions: dict[str, Function], slower: Function, tensors: list[Tensor], seed: int
     ) -> None:
-        if way not in functions:
-            try:
-                with self._team.clock.paused(), self._dry_run(seed):  # it counts as start-up
-                    functions[way] = (self._compiled if way == "compile" else self._captured)(slower, tensors)
-            except Exception as error:  # from the compiler, CUDA or a custom module
-                cause = str(error).strip().partition("\n")[0]
-                raise UserError(f"train.{way}: {_DOING[way]} failed ({cause}).") from error
         tolerance = _TOLERANCE if way == "capture" or self._settings.precision == "float32" else _ROUNDED_TOLERANCE
-        with _within_memory(way):
-            expected = self._effects(slower, tensors, seed, way == "capture")
-            found = self._effects(functions[way], tensors, seed, way == "capture")
-            pairs = zip(expected, found, strict=True)
-            agrees = torch.stack([(one - other).norm() <= tolerance * one.norm() + 1e-9 for one, other in pairs]).all()
-        if not agrees:
+        try:
+            with self._beside_graphs():
+                if way not in functions:
+                    with self._team.clock.paused(), self._dry_run(seed):  # it counts as start-up
+                        functions[way] = (self._compiled if way == "compile" else self._captured)(slower, tensors)
+                expected = self._effects(slower, tensors, seed, way == "capture")
+                found = self._effects(functions[way], tensors, seed, way == "capture")
+                pairs = zip(expected, found, strict=True)
+                agrees = torch.stack([(one - other).norm() <= tolerance * one.norm() + 1e-9 for one, other in pairs])
+        except _NoRoomBesideGraphs:
+            raise
+        except Exception as error:  # from the compiler, CUDA or a custom module
+            cause = str(error).strip().partition("\n")[0]
+            raise UserError(f"train.{way}: {_DOING[way]} failed ({cause}).") from error
+        if not agrees.all():
             raise Error(f"train.{way}: after {_DOING[way]}, a step's result differs from that of an eager step.")
+
+    def _graphs(self) -> list[Any]:
+        return [functions["capture"] for functions in self._functions.values() if "capture" in functions]
+
+    @contextmanager
+    def _beside_graphs(self) -> Iterator[None]:
+        """Puts a lack of GPU memory down to the graphs, if there are any. They keep a step's memory to themselves."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if not self._graphs():
+                raise
+            raise _NoRoomBesideGraphs(
+                "train.capture: after capturing, the GPU has no memory left for an eager step."
+            ) from error
 
     def _compiled(self, function: Function, tensors: list[Tensor]) -> Function:
         """Traced first, since `torch.compile` alone would stop at the backward pass."""
@@ -125,8 +146,7 @@ class Runner:
 
     def _captured(self, function: Function, tensors: list[Tensor]) -> Function:
         """Only one shape's graphs run at a time, so all share their memory."""
-        others: list[Any] = [each["capture"] for each in self._functions.values() if "capture" in each]
-        return Captured(function, tensors, others[0] if others else None)
+        return Captured(function, tensors, next(iter(self._graphs()), None))
 
     def _effects(self, function: Function, tensors: list[Tensor], seed: int, on_state_too: bool) -> list[Tensor]:
         """A step's outputs, and optionally its change to the state, where Adam would magnify a compiler's rounding."""
@@ -173,15 +193,6 @@ class Runner:
     def _say(self, level: int, message: str) -> None:
         if self._team.is_leader:
             log.log(level, "%s", message)
-
-
-@contextmanager
-def _within_memory(way: str) -> Iterator[None]:
-    """Turns a lack of GPU memory into a reason to give this way up. A graph keeps a whole step's memory to itself."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise UserError(f"train.{way}: after {_DOING[way]}, the GPU has no memory left for an eager step.") from error
 
 
 def _eagerly(step: DenseStep, lookup: Lookup, words: Tensor, *vectors: Tensor) -> list[Tensor]:

@@ -153,6 +153,12 @@ def test_the_plan_uses_only_fused_kernels_and_a_table_can_be_pinned(tmp_path):
     assert (plan["item"].sharding_type, {each.compute_kernel for each in plan.values()}) == ("row_wise", {"fused"})
 
 
+def test_a_table_with_too_few_rows_for_every_worker_is_kept_whole(tmp_path):
+    features = {name: {"type": "id", "buckets": rows} for name, rows in {"user": 2, "item": 9, "last_item": 10}.items()}
+    plan = planned(setup_for(tmp_path, features=features, embeddings={"sharding": "row_wise"}))
+    assert {name for name, table in plan.items() if table.sharding_type == "row_wise"} == {"last_item"}
+
+
 def test_host_tables_that_fit_are_kept_whole_and_spread_over_the_workers(tmp_path):
     features = {name: {"type": "id", "buckets": 10_000} for name in ("user", "item", "last_item")}
     plan = planned(setup_for(tmp_path, features=features), workers=2, workers_per_node=2).values()
@@ -167,7 +173,7 @@ def test_a_table_too_large_for_one_worker_is_split_and_one_too_large_for_all_is_
 
 
 def test_shards_go_to_the_workers_real_gpus_when_nodes_have_unequal_numbers(tmp_path):
-    setup = setup_for(tmp_path, embeddings={"sharding": "row_wise"})
+    setup = setup_for(tmp_path, features=FEATURES | {"price": "number"}, embeddings={"sharding": "row_wise"})
     plan = plan_tables(setup.job, setup.encoding, Cluster(3, 1, "cuda", 2**34, 2**34))
     for table in on_devices(plan, ["cuda:0", "cuda:1", "cuda:0"]).plan["bags"].values():
         places = [str(shard.placement) for shard in table.sharding_spec.shards]

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import funnelrank
 from funnelrank import UserError
 from funnelrank.features.text_keys import cleaned
+from funnelrank.runs.folder import RunFolder
+from funnelrank.storage import locate
 from tests.logs import columns, set_up, small_job, write
 from tests.teams import whole_batch
 
@@ -18,6 +20,8 @@ CLICK = {"click": {"label": "click"}}
 
 
 def by_hand(key):
+    if any(byte < 9 or 13 < byte < 32 or byte == 127 for byte in key):
+        return key
     try:
         return unicodedata.normalize("NFD", key.decode()).strip().encode() or None
     except UnicodeDecodeError:
@@ -28,6 +32,11 @@ def by_hand(key):
 def test_a_key_is_cleaned_as_python_would_whatever_its_neighbours_are(keys):
     found = cleaned(pa.array([b"before", None, *keys], pa.large_binary())[1:])
     assert found.to_pylist() == [None, *map(by_hand, keys)]
+
+
+def test_packed_integers_stay_distinct():
+    keys = pa.array([number.to_bytes(8, "big") for number in range(100_000)], pa.large_binary())
+    assert cleaned(keys).equals(keys)
 
 
 @pytest.mark.parametrize("kind", ["category", "id"])
@@ -86,6 +95,17 @@ def test_a_warm_start_keeps_what_it_learnt_of_a_size_whose_type_changes(tmp_path
     funnelrank.predict(tmp_path / "run-first", tmp_path / "first", out=tmp_path / "first.parquet")
     before, after = (columns(tmp_path / f"{name}.parquet")["pred_click"].max() for name in ("first", "second"))
     assert after == pytest.approx(before, abs=1e-5) and before > 0.8
+
+
+def test_a_list_that_shares_the_categorys_table_may_turn_into_integers_too(tmp_path):
+    features = {"size": "category", "past": {"type": "sequence", "table": "size"}}
+    for name, sizes, start in (("first", ["S", "38"], None), ("second", [40, 38], str(tmp_path / "first-run"))):
+        write({"size": sizes * 2, "past": [sizes] * 4, "click": [0, 0, 1, 1]}, tmp_path / name / "a.parquet")
+        run = {"dir": str(tmp_path / f"{name}-run"), "warm_start": start}
+        funnelrank.train(
+            small_job(tmp_path, run=run, data={"train": str(tmp_path / name)}, features=features, tasks=CLICK)
+        )
+    assert RunFolder(locate(tmp_path / "second-run")).encoding().tables["size"].values == ["38", "S", "40"]
 
 
 def test_one_log_may_hold_a_category_as_text_in_one_file_and_as_integers_in_another(tmp_path):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from funnelrank import UserError
 from funnelrank.inference.network import Network
 from funnelrank.job.training import Launch
 from funnelrank.launch import launch
+from funnelrank.trainer import runner
 from funnelrank.trainer.dense_step import DenseStep
 from tests.gpu.standin.timeline import timeline
 from tests.logs import set_up
@@ -38,7 +40,8 @@ def devices(job):
 
 
 def warnings_in(caplog):
-    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    ours = [record for record in caplog.records if record.name.startswith("funnelrank")]
+    return [record.message for record in ours if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "10.0"])
@@ -118,6 +121,26 @@ def test_a_job_that_fits_only_without_a_graph_goes_on_without_one(job, tmp_path,
         assert largest_difference(stored_tensors(tmp_path / str(limit)), stored_tensors(tmp_path / "eager")) == 0
     with pytest.raises(UserError, match=r"no memory left for an eager step\. Set train\.capture=false"):
         funnelrank.train(job, ["train.capture=true"])
+
+
+def test_a_compiled_step_whose_eager_check_does_not_fit_beside_its_graph_loses_only_the_graph(job, monkeypatch, caplog):
+    eagerly, captured = runner._eagerly, runner.Captured
+    graphs = weakref.WeakSet()
+
+    def noted(*arguments):
+        graph = captured(*arguments)
+        graphs.add(graph)
+        return graph
+
+    def eagerly_unless_a_graph_lives(*arguments):
+        if graphs:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return eagerly(*arguments)
+
+    monkeypatch.setattr(runner, "Captured", noted)
+    monkeypatch.setattr(runner, "_eagerly", eagerly_unless_a_graph_lives)
+    assert funnelrank.train(job, ["train.compile=true"])["steps"] == 3
+    assert ["continues without capturing" in message for message in warnings_in(caplog)] == [True]
 
 
 def test_the_logs_cosines_give_the_graph_up_if_they_do_not_fit_beside_it(job, monkeypatch, caplog):

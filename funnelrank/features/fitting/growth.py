@@ -50,7 +50,8 @@ class Earlier:
         if isinstance(old, Vocabulary) and isinstance(fitted, Vocabulary):
             assert counts
             if old.keys != fitted.keys:  # the category has its first text, so its integers become their digits
-                old = Vocabulary(**fitted.model_dump() | {"rows": old.rows, "values": list(map(str, old.values))})
+                digits = [str(value) for value in old.values]
+                old = Vocabulary.model_validate(fitted.model_dump() | {"rows": old.rows, "values": digits})
             return _grown_vocabulary(asked, old, fitted, counts)
         return fitted
 

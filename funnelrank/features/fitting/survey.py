@@ -56,9 +56,7 @@ def key_kinds(columns: list[FeatureColumn], manifest: Manifest, known: Mapping[s
     first: dict[str, tuple[KeyKind, str, str]] = {}
     keyed = [column for column in columns if column.type.is_keyed]
     cut = [column for column in keyed if column.feature.split or column.feature.type == "text"]
-    categories = {column.table for column in keyed} - {
-        column.table for column in keyed if column.feature.type != "category"
-    }
+    categories = {column.table for column in keyed if column.feature.type == "category"}
     with_text = {table for table in categories if known.get(table) == "text"}
     for column in (each for each in keyed if each not in cut):
         for path, stored in manifest.types(column.name).items():

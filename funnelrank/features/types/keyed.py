@@ -28,7 +28,7 @@ class Keyed(LookedUp):
         name, split = column.name, column.feature.split
         is_single = not (split or is_list(values.type))
         lists = Lists(np.ones(len(values), np.int64), values) if is_single else _lists(name, values, split, keys)
-        takes_digits = keys == "text" and column.feature.type == "category" and holds_whole_numbers(lists.items)
+        takes_digits = keys == "text" and holds_whole_numbers(lists.items)
         items = as_keys(name, as_digits(name, lists.items) if takes_digits else lists.items, keys)
         items = cleaned(items) if column.cleans_text else items
         return list_array(lists.lengths, _unpadded(name, items, _pad_of(column), keys))
