@@ -6,9 +6,10 @@ from datetime import timedelta
 from funnelrank.errors import UserError
 from funnelrank.preparation.database import Database, Table
 
-_WIDEST_OFFSET = timedelta(hours=14)
+_NARROWEST_OFFSET, _WIDEST_OFFSET = timedelta(minutes=15), timedelta(hours=14)
 _SAMPLE = 20_000
 _MOST_EARLY_FOR_A_CREDITED = 0.1
+_MOST_EARLY_IF_LIKE_AN_OFFSET = 0.01
 _MOST_LATE_FOR_A_CREDITED = 20
 _ENOUGH_WITH_NONE_CREDITED = 3
 
@@ -21,7 +22,7 @@ def refuse_shifted_clock(
     Some outcomes lie near an event by chance. Giving each outcome the time of another shows how many.
     """
     credited, uncredited = db.first(f"SELECT count(row), count(*) - count(row) FROM {matches}")
-    if uncredited < max(_MOST_EARLY_FOR_A_CREDITED * credited, _ENOUGH_WITH_NONE_CREDITED):
+    if uncredited < max(_MOST_EARLY_IF_LIKE_AN_OFFSET * credited, _ENOUGH_WITH_NONE_CREDITED):
         return
     keys = [f"k{at}" for at in range(len(event_keys))]
     sample = db.store(
@@ -34,8 +35,9 @@ def refuse_shifted_clock(
     same_key = " AND ".join(f"outcomes.{name} = events.{name}" for name in keys)
     nearest = f"{sample} AS outcomes ASOF JOIN {events} AS events ON {same_key}"
     scale = uncredited / min(uncredited, _SAMPLE)
+    most_early = _MOST_EARLY_IF_LIKE_AN_OFFSET if _is_like_an_offset(db, nearest) else _MOST_EARLY_FOR_A_CREDITED
     for side, order, reach, most in (
-        ("before", "<", _WIDEST_OFFSET, _MOST_EARLY_FOR_A_CREDITED),
+        ("before", "<", _WIDEST_OFFSET, most_early),
         ("after", ">", _WIDEST_OFFSET + within, _MOST_LATE_FOR_A_CREDITED),
     ):
         near, seconds = _count_near(db, nearest, "moment", order, reach)
@@ -49,6 +51,21 @@ def refuse_shifted_clock(
                 "tables' clocks seem to differ. If one is in local time, name its zone, as in events: {path: …, zone: "
                 f"Europe/Berlin}} or in {key}.table. If the times are right, set `{key}.same_clock: true`."
             )
+
+
+def _is_like_an_offset(db: Database, nearest: str) -> bool:
+    """Tells whether outcomes are early by up to some hours, and no more. With other causes they thin out slowly.
+
+    An offset of two hours moves only a few of the orders that take days, so their number alone does not show it.
+    """
+    median, nearly_all = db.first(
+        f"SELECT median(early), quantile_cont(early, 0.9) FROM (SELECT epoch(time - moment) AS early FROM {nearest} "
+        "AND moment < time) WHERE early <= $reach",
+        reach=2 * _WIDEST_OFFSET.total_seconds(),
+    )
+    if median is None:
+        return False
+    return nearly_all <= 2 * median and _NARROWEST_OFFSET <= timedelta(seconds=nearly_all) <= _WIDEST_OFFSET
 
 
 def _count_near(db: Database, nearest: str, moment: str, order: str, reach: timedelta) -> tuple[int, float]:

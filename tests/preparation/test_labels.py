@@ -148,6 +148,23 @@ def test_events_in_local_time_are_refused_until_they_state_their_zone(zone, hour
     assert shop.labels(within, events={"path": "shown.parquet", "zone": zone}).mean() > 0.6
 
 
+@pytest.mark.parametrize("hours", [1, 2])
+def test_an_offset_shows_even_if_orders_take_days(hours):
+    shop = Shop()
+    shop.export(events_ahead=hours * HOUR)
+    with pytest.raises(UserError, match="outcomes come before their event"):
+        shop.labels()
+
+
+def test_a_few_orders_before_their_event_are_no_offset_if_they_thin_out():
+    shop = Shop()
+    is_early = np.arange(len(shop.shown)) % 20 == 0
+    shop.paid[is_early] = (shop.shown - shop.delay // 24 - 1)[is_early]
+    shop.delay[is_early] = 99 * DAY
+    shop.export()
+    assert shop.labels().mean() > 0.8
+
+
 def test_orders_that_owe_nothing_to_the_events_are_no_sign_of_a_wrong_clock():
     random = np.random.default_rng(0)
     for name, time, rows in (("impressions", "shown_at", 5000), ("clicks", "at", 2000)):
