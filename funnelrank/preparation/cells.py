@@ -76,7 +76,7 @@ def readings(columns: list[Cells], ids: set[Column], decimal: str | None, separa
             _refuse_merged_values(cells, column in ids, decimal)
             marks_that_fit[cells] = [mark for mark in misfits if not misfits[mark]]
         elif not cells.are_mostly(_VERSION) or not cells.other_than(_DOTTED_DATE):  # 5.2.1 is not a day in 2001
-            dates = time_if_clear(cells.db, cells.table, column, may_be_numbers=False)
+            dates = time_if_clear(cells.db, cells.table, column)
             if dates:
                 found[column] = dates
             elif column not in ids and cells.are_mostly(_LIKE_A_NUMBER) and not cells.holding("^0[0-9]"):

@@ -20,6 +20,7 @@ from funnelrank.preparation.typed_files import load_typed
 from funnelrank.storage import Location
 
 logger = logging.getLogger(__name__)
+_NO_END = r"(?i)infinity|na|n/a|nat|nan|none|null|0000-00-00.*"
 _AS_TEXT = {"JSON": "{} ->> '$'", "UUID": "{}::VARCHAR", "HUGEINT": "{}::VARCHAR"}
 
 
@@ -33,6 +34,8 @@ class Needs:
     """Each column that must hold times, and the key of the recipe that says so."""
     everywhere: Sequence[str]
     """The columns that every file must have, if one has."""
+    end: str | None = None
+    """The one of the `times` that says when a row ends, and may say in words that it has not."""
 
 
 def list_table(files: Files, key: str) -> list[Location]:
@@ -96,6 +99,9 @@ def _require_known_zone(db: Database, zone: str | None, key: str) -> None:
 def _with_types(db: Database, table: Table, files: Files, key: str, needs: Needs, separator: str | None) -> Table:
     """Gives each column its final type. Only CSV files have a `separator`."""
     timed = {table.column(name, wanted_by) for name, wanted_by in needs.times.items()}
+    if needs.end:
+        end = table.column(needs.end, needs.times[needs.end]).sql
+        db.rows(f"UPDATE {table.sql} SET {end} = NULL WHERE regexp_full_match({end}::VARCHAR, '{_NO_END}')")
     texts = {table.column(name, f"{key}.text") for name in files.text}
     readings = {column: _AS_TEXT.get(column.type, "{}").format(column.sql) for column in table.columns}
     readings |= {column: f"({readings[column]})::VARCHAR" for column in texts}

@@ -62,7 +62,8 @@ def _with_joins(db: Database, log: Table, recipe: Recipe) -> tuple[Table, list[d
         key = f"join.{at}"
         times = {name: f"{key}.{role}" for role, name in (("as_of", join.as_of), ("valid_to", join.valid_to)) if name}
         ids = list(join.by.values())
-        table = load(db, join.table, f"{key}.table", Needs([*ids, *recipe.id_columns], times, ids))
+        needs = Needs([*ids, *recipe.id_columns], times, ids, end=join.valid_to or None)
+        table = load(db, join.table, f"{key}.table", needs)
         if join.as_of:
             since = table.column(join.as_of, f"{key}.as_of")
             table = without_repeats(db, table, since, join.table, f"{key}.table", counts_matter=False)

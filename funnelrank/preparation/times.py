@@ -12,7 +12,8 @@ from funnelrank.preparation.recipe import Files
 def as_time(db: Database, table: Table, column: Column, files: Files, key: str) -> str:
     """Returns the reading of a column that must hold times. `key` is where the recipe names the table's files."""
     values = {"zone": files.zone, "time_format": files.time_format}
-    reading, fault = _choose(db, table, column, _readings(db, column, files.zone, files.time_format), values)
+    readings = _readings(db, column, "$zone" if files.zone else "NULL", files.time_format)
+    reading, fault = _choose(db, table, column, readings, values)
     if not reading:
         raise UserError(
             f'{table.origin}: column "{column.name}" holds {fault}. If the value is right, say how it is written, as '
@@ -22,10 +23,18 @@ def as_time(db: Database, table: Table, column: Column, files: Files, key: str) 
     return reading
 
 
-def time_if_clear(db: Database, table: Table, column: Column, may_be_numbers: bool) -> str | None:
+def time_if_clear(db: Database, table: Table, column: Column) -> str | None:
     """Returns the reading of a column that the recipe does not name as a time, if it holds only unambiguous times."""
-    readings = _readings(db, column, None, None) if may_be_numbers else _as_text(column.sql, "NULL")
-    return _choose(db, table, column, readings, {})[0]
+    return _choose(db, table, column, _as_text(column.sql, "NULL"), {})[0]
+
+
+def possible_times(db: Database, table: Table, column: Column) -> list[str]:
+    """Returns each reading that takes half of the column's distinct values. An unclear zone is taken as UTC."""
+    readings = _readings(db, column, "'UTC'" if column.type == "VARCHAR" else "NULL", None)
+    values = f"SELECT DISTINCT {column.sql} FROM (FROM {table.sql} WHERE {column.sql} IS NOT NULL LIMIT 1000)"
+    counts = ", ".join(f"count({reading})" for reading in readings)
+    total, *taken = db.first(f"SELECT count(*), {counts} FROM ({values})")
+    return [reading for reading, count in zip(readings, taken, strict=True) if count and 2 * count >= total]
 
 
 def _choose(db: Database, table: Table, column: Column, readings: list[str], values: dict) -> tuple[str | None, str]:
@@ -48,8 +57,8 @@ def _choose(db: Database, table: Table, column: Column, readings: list[str], val
     return chosen, ""
 
 
-def _readings(db: Database, column: Column, zone_name: str | None, time_format: str | None) -> list[str]:
-    text, zone = f"{column.sql}::VARCHAR", "$zone" if zone_name else "NULL"
+def _readings(db: Database, column: Column, zone: str, time_format: str | None) -> list[str]:
+    text = f"{column.sql}::VARCHAR"
     if column.type.startswith(("TIMESTAMP", "DATE")):
         return [_in_utc(f"{column.sql}::TIMESTAMP", "NULL" if "ZONE" in column.type else zone)]
     if time_format in formats.COUNTS:

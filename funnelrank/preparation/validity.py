@@ -9,9 +9,12 @@ from funnelrank.preparation.database import Column, Database, Table
 from funnelrank.preparation.matching import equal
 from funnelrank.preparation.precision import Precision, local_clock
 from funnelrank.preparation.recipe import Join
-from funnelrank.preparation.times import time_if_clear
+from funnelrank.preparation.times import possible_times
 
-_NAMES_AN_END = r"(^|_)(to|until|till|thru|through|end|ends|ended|stop|expir[a-z]*|deleted|valid_?to|end_?date)(_|$)"
+_NAMES_AN_END = (
+    r"(^|_)(valid|effective)?(to|until|till|thru|through|end|ends|ended|stop|finish|finished|expir[a-z]*|deleted)"
+    r"(date|time)?(_|$)"
+)
 _NAMES_A_CHANGE = (
     r"updat|modif|changed|edited|refreshed|snapshot|as_?of|valid_?from|effective|(^|_)(mtime|loaded|exported|synced)"
 )
@@ -117,14 +120,12 @@ def _refuse_nested_periods(db: Database, other: Table, periods: str) -> None:
 
 
 def _times_in(db: Database, table: Table, names: str) -> Iterator[tuple[Column, str]]:
-    """Yields each column of times, and its reading. Text and numbers count only under one of the `names`."""
+    """Yields each column of times, with each possible reading. Text and numbers count only under one of the `names`."""
     for column in table.columns:
         if column.is_nested or not (column.type.startswith(("TIMESTAMP", "DATE")) or _is_named(column, names)):
             continue
         if column.is_number or column.type.startswith(("TIMESTAMP", "DATE", "VARCHAR")):
-            time = time_if_clear(db, table, column, may_be_numbers=True)
-            if time:
-                yield column, time
+            yield from ((column, time) for time in possible_times(db, table, column))
 
 
 def _is_named(column: Column, names: str) -> bool:

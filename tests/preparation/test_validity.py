@@ -15,7 +15,7 @@ def discounts(times, **join):
     return column("discount", join=JOIN | join)
 
 
-@pytest.mark.parametrize("end", ["valid_to", "expiresAt", "End Date"])
+@pytest.mark.parametrize("end", ["valid_to", "expiresAt", "End Date", "endtime", "VALIDUNTIL"])
 def test_a_row_ends_where_the_recipe_says_and_an_unnamed_end_is_refused(end):
     write_csv("offers.csv", f"item,since,{end},discount", [(1, at(), at(hours=5), 30), (1, at(days=4), None, 10)])
     times = [at(hours=5, seconds=-1), at(hours=5), at(days=3), at(days=9)]
@@ -74,3 +74,33 @@ def test_values_that_changed_after_most_events_are_refused_unless_that_is_meant(
     assert column("price", join=join | {"as_of": False}) == [9] * 5
     write_parquet("items.parquet", item=[1], price=[9], **{name: [spell(at(days=-3))]})
     assert column("price", join=join) == [9] * 5
+
+
+@pytest.mark.parametrize(
+    ("since", "ended", "running", "time_format"),
+    [
+        ("2026-05-01", "2026-05-02", "infinity", None),
+        ("2026-05-01", "2026-05-02", "NA", None),
+        ("2026-05-01", "2026-05-02", "0000-00-00 00:00:00", None),
+        (20260501, 20260502, 99991231, "%Y%m%d"),
+        (1777593600, 1777680000, 253402300799, "seconds"),
+        ("01/05/2026", "02/05/2026", "01/06/2026", "%d/%m/%Y"),
+    ],
+)
+def test_an_end_shows_however_it_is_written(since, ended, running, time_format):
+    write_csv("offers.csv", "item,since,valid_to,discount", [(1, since, ended, 30), (2, since, running, 5)])
+    write_csv("impressions.csv", "item,shown_at", [(1, at(hours=1)), (1, at(days=3)), (2, at(days=3))])
+    join = JOIN | {"table": {"path": "offers.csv", "time_format": time_format}}
+    with pytest.raises(UserError, match='"valid_to" seems to say when each row stops'):
+        prepared(join=join)
+    assert column("discount", join=join | {"valid_to": "valid_to"}) == [30, None, 5]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [("2026-07-01", "0000-00-00"), ("07/08/2026", "08/08/2026"), ("2026-07-01 10:00 IST", "2026-07-02 10:00 IST")],
+)
+def test_a_later_change_shows_however_it_is_written(times):
+    write_csv("offers.csv", "item,updated_at,discount", [(1, times[0], 30), (2, times[1], 5)])
+    with pytest.raises(UserError, match='"updated_at" is later than the event'):
+        discounts([at()], as_of=None)
