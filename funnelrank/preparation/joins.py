@@ -8,7 +8,7 @@ from funnelrank.errors import UserError, nearest
 from funnelrank.preparation.database import Column, Database, Table
 from funnelrank.preparation.matching import equal, keys, require_overlap
 from funnelrank.preparation.recipe import Join
-from funnelrank.preparation.validity import refuse_later_values, refuse_unnamed_end, still_valid
+from funnelrank.preparation.validity import refuse_ended_rows, refuse_later_values, refuse_unnamed_end, still_valid
 
 
 def join_table(db: Database, log: Table, other: Table, join: Join, key: str) -> tuple[Table, dict[str, Any]]:
@@ -21,6 +21,7 @@ def join_table(db: Database, log: Table, other: Table, join: Join, key: str) -> 
     is_match = f"{ids[0]} IS NOT NULL"
     if join.as_of is None:
         refuse_later_values(db, log, other, pairs, key)
+        refuse_ended_rows(db, log, other, pairs, key)
     elif since and join.valid_to is None:
         refuse_unnamed_end(db, other, ids, since, key)
     elif since and join.valid_to:

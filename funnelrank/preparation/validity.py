@@ -15,6 +15,7 @@ _NAMES_AN_END = (
     r"(^|_)(valid|effective)?(to|until|till|thru|through|end|ends|ended|stop|finish|finished|expir[a-z]*|deleted)"
     r"(date|time)?(_|$)"
 )
+_NAMES_VALIDITY = r"(valid|effective)_?(to|until|till|thru|through|end)(date|time)?(_|$)"
 _NAMES_A_CHANGE = (
     r"updat|modif|changed|edited|refreshed|snapshot|as_?of|valid_?from|effective|(^|_)(mtime|loaded|exported|synced)"
 )
@@ -35,6 +36,23 @@ def refuse_later_values(db: Database, log: Table, other: Table, pairs: list[tupl
                 f'{other.origin}: column "{column.name}" is later than the event for {share:.0%} of the events, so '
                 "they would get values from their future. Export every version of each row, and set "
                 f"`{key}.as_of: {column.name}`. If the joined values never change, set `{key}.as_of: false`."
+            )
+
+
+def refuse_ended_rows(db: Database, log: Table, other: Table, pairs: list[tuple[str, str]], key: str) -> None:
+    """Refuses a table with no `as_of` that says that a row had stopped being valid before an event that it matches."""
+    for column, time in _times_in(db, other, _NAMES_VALIDITY):
+        if not _is_named(column, _NAMES_VALIDITY):
+            continue
+        found = db.first(
+            f"SELECT stop, time FROM {log.sql} JOIN (SELECT *, {time} AS stop FROM {other.sql}) ON {equal(pairs)} "
+            "WHERE time > stop ORDER BY row"
+        )
+        if found:
+            raise UserError(
+                f'{other.origin}: a row with "{column.name}" {found[0]} matches an event at {found[1]}, which would '
+                f"get expired values. Set `{key}.valid_to: {column.name}`, and `{key}.as_of` to the column with each "
+                f"row's start. If the joined values never change, set `{key}.as_of: false`."
             )
 
 

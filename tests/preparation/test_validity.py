@@ -104,3 +104,11 @@ def test_a_later_change_shows_however_it_is_written(times):
     write_csv("offers.csv", "item,updated_at,discount", [(1, times[0], 30), (2, times[1], 5)])
     with pytest.raises(UserError, match='"updated_at" is later than the event'):
         discounts([at()], as_of=None)
+
+
+def test_an_expired_row_is_refused_without_as_of_too():
+    write_csv("offers.csv", "item,since,valid_to,born,discount", [(1, at(), at(days=1), "1990-01-01", 30)])
+    assert discounts([at(hours=1)], as_of=None) == [30]
+    with pytest.raises(UserError, match=r"offers\.csv.*expired values.*`join\.0\.valid_to: valid_to`"):
+        discounts([at(hours=1), at(days=3)], as_of=None)
+    assert discounts([at(days=3)], as_of=False) == [30]
