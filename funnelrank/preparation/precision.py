@@ -8,10 +8,11 @@ from funnelrank.preparation.database import Database, Table
 from funnelrank.preparation.recipe import Files
 
 MICROSECOND = timedelta(microseconds=1)
-_MINUTE, _DAY = 60 * 10**6, 86_400 * 10**6
+_SECOND, _MINUTE, _DAY = 10**6, 60 * 10**6, 86_400 * 10**6
 _DECIMAL_UNITS = [10**digits for digits in range(7)]
 # A few round times may be chance, but this many different ones are not.
 _ENOUGH_TIMES = 20
+_ENOUGH_WHOLE_SECONDS = 5
 _NEARLY_ALL = 0.99
 
 
@@ -68,7 +69,16 @@ def precision_of(db: Database, table: Table, time: str, files: Files, is_outcome
     for file, counts in rows.items():
         if times[file] >= _ENOUGH_TIMES:
             units.append(_largest_unit(counts, [*counts, *_DECIMAL_UNITS, _MINUTE]))
+    if is_outcome and _some_lack_fractions(whole_table):
+        units.append(_SECOND)
     return Precision(max(units) * MICROSECOND, files.zone)
+
+
+def _some_lack_fractions(counts: Counter[int]) -> bool:
+    """One app may log whole seconds beside another that logs fractions. By chance, .0 is one of ten round tenths."""
+    whole = sum(count for roundness, count in counts.items() if roundness % _SECOND == 0)
+    tenths = sum(count for roundness, count in counts.items() if roundness % (_SECOND // 10) == 0)
+    return whole >= _ENOUGH_WHOLE_SECONDS and 2 * whole > tenths
 
 
 def _largest_unit(counts: Counter[int], units: list[int]) -> int:

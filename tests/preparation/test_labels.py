@@ -201,6 +201,15 @@ def test_one_file_of_clicks_may_be_coarser_than_the_others():
     assert column("click", outcomes={"click": CLICK | {"table": "clicks"}}, until="2026-06-01") == [1] * 60
 
 
+@pytest.mark.parametrize("every", [2, 10])
+def test_some_clicks_of_one_file_may_lack_their_fractions(every):
+    shown = [at(minutes=user, seconds=user % 7 + 0.4) for user in range(60)]
+    write_csv("impressions.csv", "user,shown_at", enumerate(shown))
+    clicked = [time.replace(microsecond=523_000 if user % every else 0) for user, time in enumerate(shown)]
+    write_csv("clicks.csv", "user,at", enumerate(clicked))
+    assert column("click", outcomes={"click": CLICK}, until="2026-06-01") == [1] * 60
+
+
 def test_a_date_alone_is_a_day_of_its_tables_zone():
     write_csv("impressions.csv", "user,shown_at", [(1, at(hours=14, seconds=1)), (2, at(hours=15, seconds=1))])
     write_csv("clicks.csv", "user,at", [(1, "2026-05-01"), (2, "2026-05-01")])
