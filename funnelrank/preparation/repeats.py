@@ -1,6 +1,7 @@
 """Counts a repeated row once. Retries and exports that overlap both repeat rows."""
 
 import logging
+import re
 
 from funnelrank.errors import UserError
 from funnelrank.parquet.files.partitions import day_of, partition_of
@@ -10,6 +11,12 @@ from funnelrank.preparation.recipe import Files
 
 logger = logging.getLogger(__name__)
 _TOO_MANY_FOR_RETRIES = 5
+_PARTS_OF_A_TIME = {"year", "month", "day", "hour", "hr", "minute"}
+# pandas' row numbers, and the stamps of loaders such as Fivetran and Airbyte.
+_ADDED_BY_AN_EXPORT = re.compile(
+    r"__index_level_\d+__|unnamed: \d+|_fivetran_synced|_airbyte_.*|"
+    r"_?(loaded|exported|extracted|ingested|synced)_at"
+)
 
 
 def without_repeats(db: Database, table: Table, time: Column, files: Files, key: str, counts_matter: bool) -> Table:
@@ -38,10 +45,11 @@ def without_repeats(db: Database, table: Table, time: Column, files: Files, key:
 
 
 def _identifying(table: Table, time: Column) -> list[Column]:
-    """Leaves out a folder's day, which says when a row was exported, since the row has its own time."""
+    """Leaves out what only tells how a row was exported. That includes a folder's time, since the row has its own."""
     folders = partition_of(table.files[0].name.rpartition("/")[0])
-    days = {name for name, value in folders.items() if day_of(value)}
-    return [column for column in table.columns if column == time or folded(column.name) not in days]
+    ignored = {name for name, value in folders.items() if name in _PARTS_OF_A_TIME or day_of(value and value[:10])}
+    ignored |= {folded(column.name) for column in table.columns if _ADDED_BY_AN_EXPORT.fullmatch(folded(column.name))}
+    return [column for column in table.columns if column == time or folded(column.name) not in ignored]
 
 
 def _may_be_distinct(db: Database, table: Table, time: Column, zone: str | None, copies: str) -> bool:

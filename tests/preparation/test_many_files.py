@@ -119,12 +119,29 @@ def test_an_order_that_is_logged_twice_counts_once_unless_the_recipe_keeps_it():
 
 
 @every_format
-@pytest.mark.parametrize("exports", [("a", "b"), ("day=2026-05-01/a", "day=2026-05-02/a")])
+@pytest.mark.parametrize(
+    "exports",
+    [
+        ("a", "b"),
+        ("day=2026-05-01/a", "day=2026-05-02/a"),
+        ("dt=2026-05-01/hour=00/a", "dt=2026-05-01/hour=01/a"),
+        ("year=2026/month=05/day=01/a", "year=2026/month=05/day=02/a"),
+        ("run=2026-05-01-13/a", "run=2026-05-01-14/a"),
+    ],
+)
 def test_exports_that_overlap_give_each_impression_once(suffix, exports):
     for export, users in zip(exports, ([1, 2], [2, 3]), strict=True):
         write(f"shown/{export}.{suffix}", user=users, at=[at(seconds=user) for user in users], note=[None, None])
     write_csv("orders/a.csv", "user,at,amount", [(2, at(seconds=9), 5)])
     assert [(row["user"], row["order"]) for row in prepared(**LABELLED)] == [(1, 0), (2, 1), (3, 0)]
+
+
+@pytest.mark.parametrize(("name", "values"), [("__index_level_0__", [3, 9]), ("_loaded_at", [at(days=1), at(days=2)])])
+def test_what_an_export_adds_to_a_row_does_not_make_it_another(name, values):
+    write_csv("shown/a.csv", "user,at", [(1, at(hours=1))])
+    for export, value in enumerate(values):
+        write(f"orders/{export}.parquet", id=["A-17"], user=[1], at=[at(seconds=3695)], amount=[40], **{name: [value]})
+    assert column("order_amount", **LABELLED) == [40]
 
 
 def test_equal_rows_of_two_shops_are_two_events():
