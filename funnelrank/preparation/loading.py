@@ -12,7 +12,7 @@ from funnelrank.parquet.files.text_files import find_header, kind_of
 from funnelrank.parquet.plain_copies import as_plain_files
 from funnelrank.preparation import cells
 from funnelrank.preparation.csv_files import load_csv
-from funnelrank.preparation.database import Database, Table, folded
+from funnelrank.preparation.database import Column, Database, Table, folded
 from funnelrank.preparation.matching import column_in, condition
 from funnelrank.preparation.recipe import Files
 from funnelrank.preparation.times import as_time
@@ -66,6 +66,9 @@ def load(db: Database, files: Files, key: str, needs: Needs) -> Table:
             raise UserError(f"{key}.when: no row of {origin} has {files.when}. Check the value.")
     # JSON often leaves out a null, so a whole file may lack a time that most rows do not have.
     _require_in_every_file(db, table, [*needs.everywhere, *(needs.times if kind != "JSON" else ())])
+    if len(table.files) > 1:
+        for column in filter(None, map(table.find, dict.fromkeys(needs.everywhere))):
+            _refuse_other_name(db, table, column)
     return table
 
 
@@ -128,4 +131,24 @@ def _require_in_every_file(db: Database, table: Table, names: Iterable[str]) -> 
                 f'{listing(file.name for file in files)}: no column "{column.name}", which the recipe needs and other '
                 f"files of {table.origin} have. Its columns are {listing(sorted(files[0].columns), most=20)}. Give "
                 "the column the same name in every file, or leave the file out."
+            )
+
+
+def _refuse_other_name(db: Database, table: Table, column: Column) -> None:
+    """A table that merges its files' schemas gives every file both names of a column, and leaves one of them empty."""
+    files = db.rows(f"SELECT file FROM {table.sql} GROUP BY file HAVING count({column.sql}) = 0 ORDER BY file")
+    empty = [file for (file,) in files]
+    if not empty:
+        return
+    for other in table.columns:
+        in_these, in_the_rest = db.first(
+            f"SELECT avg(({other.sql} IS NOT NULL)::INTEGER) FILTER (file IN $empty) > 0.5, "
+            f"count({other.sql}) FILTER (file NOT IN $empty) FROM {table.sql}",
+            empty=empty,
+        )
+        if in_these and not in_the_rest:
+            raise UserError(
+                f'{listing(table.files[at].name for at in empty)}: column "{column.name}", which the recipe needs, is '
+                f'empty, and "{other.name}" is filled, as it is in no other file of {table.origin}. If those are two '
+                f'names for one column, copy its values into "{column.name}". Otherwise leave those rows out.'
             )

@@ -4,6 +4,7 @@ import logging
 import uuid
 from pathlib import Path
 
+import deltalake
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -77,6 +78,15 @@ def test_deleted_rows_are_left_out_and_a_time_in_utc_stays_in_utc(tmp_path):
     table.delete_by_vector(added | {"size": file.stat().st_size}, [1])
     log = prepared(events={"path": table.path, "zone": "Asia/Tokyo"}, time="at")
     assert [(row["user_id"], row["at"].replace(tzinfo=None)) for row in log] == [(1, at()), (3, at(minutes=2))]
+
+
+def test_a_key_that_a_later_commit_calls_by_another_name_is_refused():
+    deltalake.write_deltalake("clicks", actions((1, "click", 5)))
+    renamed = actions((2, "click", 6)).rename_columns({"user_id": "uid"})
+    deltalake.write_deltalake("clicks", renamed, mode="append", schema_mode="merge")
+    events = actions((1, "view", 0), (2, "view", 1))
+    with pytest.raises(UserError, match=r'clicks/part-.*column "user_id".* is empty, and "uid" is filled'):
+        prepared(events=events, time="at", outcomes={"click": CLICK | {"table": "clicks"}}, until="2026-05-02")
 
 
 def test_frames_of_each_kind_are_joined_and_labelled():
