@@ -138,10 +138,30 @@ def _united(db: Database, parts: list[Table], times: set[str]) -> Table:
         selected = ", ".join(f"{_to_unite(db, part, column, parts, times)} AS {column.sql}" for column in part.columns)
         selects.append(f"SELECT file, rowid AS row, {selected} FROM {part.sql}")
     query = f"SELECT * EXCLUDE (row) FROM ({' UNION ALL BY NAME '.join(selects)}) ORDER BY file, row"
+    empty = db.store(f"{query} LIMIT 0")
+    for part in parts:
+        _refuse_rounding(db, part, empty)
     united = db.rewrite(replace(parts[0], columns=tuple(columns.values())), query)
     for part in parts[1:]:
         db.rows(f"DROP TABLE {part.sql}")
     return united
+
+
+def _refuse_rounding(db: Database, part: Table, united: str) -> None:
+    """Refuses integers, at any depth, that the floats of another file would round. `united` has the common types."""
+    types = {sql: its_type for sql, its_type, *_ in db.rows(f"DESCRIBE {united}")}
+    for column in part.columns:
+        gains_floats = types[column.sql] != column.type and re.search("FLOAT|DOUBLE", types[column.sql])
+        if not (gains_floats and "INT" in column.type):
+            continue
+        values = f"(SELECT file, {column.sql} AS own, (SELECT {column.sql} FROM {united}) AS common FROM {part.sql})"
+        there_and_back = "TRY(cast_to_type(cast_to_type(own, common), own))"
+        found = db.first(f"SELECT file, own::VARCHAR FROM {values} WHERE own IS DISTINCT FROM {there_and_back}")
+        if found:
+            raise UserError(
+                f'{part.files[found[0]].name}: column "{column.name}" holds {found[1]:.60}, which would lose its last '
+                "digits, because another file holds floats there. Export the column as integers or text in every file."
+            )
 
 
 def _to_unite(db: Database, part: Table, column: Column, parts: list[Table], times: set[str]) -> str:

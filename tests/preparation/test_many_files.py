@@ -83,6 +83,20 @@ def test_lists_of_long_ids_stay_exact_beside_lists_of_floats(suffix):
     assert column("seen", events="shown", time=None) == [[ONE, TWO], [7], []]
 
 
+@pytest.mark.parametrize(("exact", "floats"), [(ONE, 1.5), ({"id": ONE}, {"id": 7.0}), (2**63 - 1, 1.5)])
+def test_a_long_id_is_never_rounded_to_suit_another_file(exact, floats):
+    write("shown/a.parquet", user=[exact])
+    write("shown/b.parquet", user=[floats])
+    with pytest.raises(UserError, match=r'a\.parquet: column "user" holds .*would lose its last digits'):
+        prepared(events="shown", time=None)
+
+
+def test_a_struct_may_gain_a_field_and_fractions():
+    write("shown/a.parquet", item=[{"price": 2}])
+    write("shown/b.parquet", item=[{"size": 38, "price": 2.5}])
+    assert column("item", events="shown", time=None) == [{"price": 2, "size": None}, {"price": 2.5, "size": 38}]
+
+
 def test_the_tables_zone_applies_only_to_the_files_that_have_none():
     write_parquet("shown/a.parquet", at=[at(hours=10)])
     write_parquet("shown/b.parquet", at=[at(hours=11).replace(tzinfo=UTC)])
