@@ -1,5 +1,6 @@
 """From pandas, Polars and Arrow to a plain Arrow table, and back. Neither pandas nor Polars is imported here."""
 
+import datetime
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -44,6 +45,10 @@ def _is_a(frame: Any, library: str, name: str) -> bool:
 
 
 def _arrow_table(frame: Any, key: str) -> pa.Table:
+    if _is_a(frame, "polars", "DataFrame"):
+        for name, its_type in frame.schema.items():
+            if its_type == sys.modules["polars"].Object:  # Arrow would get the objects' addresses
+                raise UserError(f'{key}: column "{name}" of the data frame holds Python objects. Cast it, or drop it.')
     try:
         return frame.to_arrow() if _is_a(frame, "polars", "DataFrame") else pa.table(frame)
     except (pa.ArrowException, TypeError, ValueError) as error:
@@ -57,15 +62,27 @@ def _pandas_columns(frame: Any, key: str) -> Iterator[tuple[str, pa.Array]]:
     """Yields the columns, and each level of the index that has a name of its own. A NaN becomes a null."""
     if frame.columns.nlevels > 1:
         raise UserError(f"{key}: the data frame's columns have several levels. Give each column one name.")
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    for name, values in [*frame.items(), *((name, frame.index.get_level_values(name)) for name in levels)]:
+    named = [(at, name) for at, name in enumerate(frame.index.names) if name is not None and name not in frame.columns]
+    numbered = frame.index.set_names([None] * frame.index.nlevels)  # a level's name may be repeated, or be a number
+    for name, values in [*frame.items(), *((name, numbered.get_level_values(at)) for at, name in named)]:
         try:
-            yield str(name), pa.array(values, from_pandas=True)
+            yield str(name), _pandas_array(values)
         except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             raise UserError(
                 f'{key}: column "{name}" of the data frame cannot be read ({error}). Give it one plain type with '
                 "astype(), or drop it."
             ) from error
+
+
+def _pandas_array(values: Any) -> pa.Array:
+    """Arrow would turn a period into a count, and would drop the time of day from the times that follow a date."""
+    if _is_a(values.dtype, "pandas", "PeriodDtype"):
+        return pa.array(values.array.to_timestamp(), from_pandas=True)
+    array = pa.array(values, from_pandas=True)
+    holds_dates = pa.types.is_date(array.type) and values.dtype == object
+    if holds_dates and any(isinstance(value, datetime.datetime) for value in values.dropna()):
+        raise ValueError("it mixes dates and times")
+    return array
 
 
 def _storable(name: str, column: pa.Array | pa.ChunkedArray, key: str) -> pa.Array | pa.ChunkedArray:

@@ -104,3 +104,8 @@ def test_frames_of_each_kind_are_joined_and_labelled():
     assert [(row["kind"], row["age"], row["click"]) for row in written()] == [("view", 31, 0), ("view", 45, 1)]
     with pytest.raises(UserError, match=r'<data frame: join.0.table>.*"user_id"'):
         funnelrank.prepare(recipe, {"out": "logs", "split": {}, "join.0.table": pa.table({"age": [1]})})
+
+
+def test_a_pandas_period_is_the_time_at_which_it_begins():
+    events = pd.DataFrame({"n": [1, 2]}, pd.period_range("2026-05-01", periods=2, name="at"))
+    assert [row["at"] for row in prepared(events=events, time="at")] == [at(), at(days=1)]
