@@ -100,12 +100,17 @@ def _refuse_merged_values(cells: Cells, holds_ids: bool, decimal: str | None) ->
     )
     if len(currencies) > 1:
         raise cells.refusal(f"mixes {' and '.join(sorted(sign for (sign,) in currencies))}. Convert it to one currency")
-    if not decimal and not cells.other_than(r"\d{1,4}(\.\d\d?)?"):
-        tenths = rf"SELECT cell || '0' FROM {cells.sql} WHERE regexp_matches(cell, '\.[1-9]$')"
-        twin = cells.first(f"cell IN ({tenths})")
-        if twin:
+    if not decimal and not cells.other_than(r"\d{1,4}(\.\d{1,3})?"):
+        # Programs write numbers with no zero at the end, or all with the same digits. No version is 1.05.
+        alike = "rtrim(cell, '0')" if cells.holding(r"\.0\d") else "split_part(cell, '.', 1)"
+        pair = cells.db.first(
+            r"SELECT min(cell) FILTER (regexp_matches(cell, '\.[1-9]$')) AS short, "
+            r"min(cell) FILTER (regexp_matches(cell, '\.[1-9]0+$')) AS padded "
+            f"FROM (SELECT DISTINCT cell FROM {cells.sql}) GROUP BY {alike} HAVING short <> padded ORDER BY short"
+        )
+        if pair:
             cure = f"If it holds numbers, set {cells.key}: {{path: …, decimal: '.'}}"
-            raise cells.refusal(f'holds both "{twin[1][:-1]}" and "{twin[1]}", as versions do. {cure}')
+            raise cells.refusal(f'holds both "{pair[0]}" and "{pair[1]}", as versions do. {cure}')
 
 
 def _mark(cells: Cells, fitting: list[str], clear_marks: set[str], separator: str) -> str:

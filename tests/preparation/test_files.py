@@ -166,6 +166,12 @@ def test_whole_numbers_stay_whole_with_thousands_separators():
     assert str([(row["views"], row["refund"]) for row in prepared(time=None)]) == "[(12000, -1465.55), (1300000, -2.0)]"
 
 
+@pytest.mark.parametrize("prices", [("1.90", "1.10"), ("1.9", "1.15"), ("1.9", "1.10", "1.05")])
+def test_prices_are_not_taken_for_versions(prices):
+    write_csv("impressions.csv", "price,n", [(price, 1) for price in prices])
+    assert column("price", time=None) == list(map(float, prices))
+
+
 def test_an_option_says_whether_1_10_is_a_version():
     save(impressions="app,n\n1.1,1\n1.10,2\n")
     assert column("app", time=None, events={"path": "impressions.csv", "text": "app"}) == ["1.1", "1.10"]

@@ -110,6 +110,8 @@ FAULTS = {
     "a list or a fraction": ({"impressions": 'shown_at,tags\n2026-05-01,"39,68"\n'}, {}, r'"39,68".*two ways'),
     "two currencies": ({"impressions": "shown_at,price\n2026-05-01,$5\n2026-05-02,€5\n"}, {}, r"mixes \$ and €"),
     "versions": ({"impressions": "shown_at,app\n2026-05-01,1.1\n2026-05-02,1.10\n"}, {}, r'"1\.1" and "1\.10".*text'),
+    "the next version": ({"impressions": "shown_at,app\n2026-05-01,1.9\n2026-05-02,1.10\n"}, {}, r'"1\.9" and "1\.10"'),
+    "a hundredth version": ({"impressions": "shown_at,app\n2026-05-01,1.1\n2026-05-02,1.100\n"}, {}, r'"1\.100".*text'),
     "versions among whole ones": (
         {"impressions": "shown_at,os\n2026-05-01,17\n2026-05-01,10.20\n2026-05-02,10.2\n"},
         {},
