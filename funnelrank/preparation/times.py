@@ -78,7 +78,10 @@ def _readings(db: Database, column: Column, zone: str, time_format: str | None) 
         for shape, spellings in formats.DIGITS.items()
     ]
     counts = [_counted(column.sql, count, zone) for count in formats.COUNTS.values() if count.is_detected]
-    plausible = [f"CASE WHEN year({time}) BETWEEN {formats.PLAUSIBLE_YEARS} THEN {time} END" for time in counts]
+    unpadded = f" AND NOT starts_with({text}, '0')" if column.type == "VARCHAR" else ""  # 05132026123000 is a date
+    plausible = [
+        f"CASE WHEN year({time}) BETWEEN {formats.PLAUSIBLE_YEARS}{unpadded} THEN {time} END" for time in counts
+    ]
     # Digits that spell a date with its century are that date. As a count of seconds, they would lie in the 2030s.
     numbers = [digits[0], *(f"CASE WHEN {digits[0]} IS NULL THEN {other} END" for other in (*plausible, *digits[1:]))]
     return [*(_as_text(column.sql, zone) if column.type == "VARCHAR" else ()), *numbers]

@@ -123,6 +123,7 @@ FAULTS = {
         {},
         r'"2605131230", which may be 2052-07-20 or 2026-05-13',
     ),
+    "digits with the month first": ({"impressions": "shown_at,x\n05132026123000,1\n"}, {}, r'"05132026123000".*format'),
     "Windows file times": ({"impressions": "shown_at,x\n134231490000000000,1\n"}, {}, r"cannot be read as a time"),
     "a short name as the zone": ({}, {"events": {"path": "impressions.csv", "zone": "IST"}}, r'events\.zone: "IST"'),
     "a precision that fits no day": ({}, {"events": {"path": "impressions.csv", "precision": "7m"}}, r"divide a day"),
