@@ -19,6 +19,8 @@ _NAMES_VALIDITY = r"(valid|effective)_?(to|until|till|thru|through|end)(date|tim
 _NAMES_A_CHANGE = (
     r"updat|modif|changed|edited|refreshed|snapshot|as_?of|valid_?from|effective|(^|_)(mtime|loaded|exported|synced)"
 )
+# Programs write 1970, 1900 or the year 1 for a time that they lack.
+_FIRST_REAL_END = "TIMESTAMP '1970-01-02'"
 _STEPS_AFTER_AN_END = [timedelta(days=1), timedelta(seconds=1), timedelta(milliseconds=1)]
 
 
@@ -59,10 +61,11 @@ def refuse_ended_rows(db: Database, log: Table, other: Table, pairs: list[tuple[
 def refuse_unnamed_end(db: Database, other: Table, ids: list[str], since: Column, key: str) -> None:
     """Refuses a later time that is named like an end, or that is where the key's next row begins."""
     for column, time in _times_in(db, other, _NAMES_AN_END):
+        end = f"CASE WHEN {time} >= {_FIRST_REAL_END} THEN {time} END"
         is_later, meets_next = db.first(
             "SELECT avg((stop >= start)::INTEGER) > 0.5 AND bool_or(stop > start), "
             "avg((stop > start AND next - stop IN $steps)::INTEGER) > 0.9 "
-            f"FROM {_periods(other, ids, since, time)}",
+            f"FROM {_periods(other, ids, since, end)}",
             steps=[timedelta(), *_STEPS_AFTER_AN_END],
         )
         if is_later and (meets_next or _is_named(column, _NAMES_AN_END)):
@@ -78,6 +81,7 @@ def still_valid(
 ) -> str:
     """Returns the SQL condition that a matched row has not ended by the event's `time`. It may use `$zone`."""
     end, zone = other.column(str(join.valid_to), f"{key}.valid_to"), join.table.zone
+    db.rows(f"UPDATE {other.sql} SET {end.sql} = NULL WHERE {end.sql} < least({_FIRST_REAL_END}, {since.sql})")
     periods = _periods(other, [right for _, right in pairs], since, end.sql)
     _refuse_nested_periods(db, other, periods)
     local_end = local_clock(end.sql, zone)
