@@ -141,10 +141,29 @@ def _united(db: Database, parts: list[Table], times: set[str]) -> Table:
     empty = db.store(f"{query} LIMIT 0")
     for part in parts:
         _refuse_rounding(db, part, empty)
-    united = db.rewrite(replace(parts[0], columns=tuple(columns.values())), query)
+    try:
+        united = db.rewrite(replace(parts[0], columns=tuple(columns.values())), query)
+    except duckdb.ConversionException as error:
+        named = re.search(r"source column (c\d+)", str(error))
+        if not named:
+            raise
+        raise _mixed_types(db, columns[named[1]], parts) from error
     for part in parts[1:]:
         db.rows(f"DROP TABLE {part.sql}")
     return united
+
+
+def _mixed_types(db: Database, column: Column, parts: list[Table]) -> UserError:
+    examples = {}
+    for part in parts:
+        for own in (own for own in part.columns if own.sql == column.sql):
+            found = db.first(f"SELECT file FROM {part.sql} WHERE {own.sql} IS NOT NULL")
+            if found:
+                examples[own.type] = f"{own.type} in {part.files[found[0]].name}"
+    return UserError(
+        f'{parts[0].origin}: column "{column.name}" holds {", and ".join(examples.values())}. Give it the same type in '
+        "every file."
+    )
 
 
 def _refuse_rounding(db: Database, part: Table, united: str) -> None:

@@ -97,6 +97,13 @@ def test_a_struct_may_gain_a_field_and_fractions():
     assert column("item", events="shown", time=None) == [{"price": 2, "size": None}, {"price": 2.5, "size": 38}]
 
 
+def test_files_whose_types_do_not_mix_are_named_with_the_column():
+    write("shown/a.parquet", at=[at(hours=1)])
+    write("shown/b.parquet", at=[1777680000])
+    with pytest.raises(UserError, match=r'"at" holds TIMESTAMP in .*a\.parquet, and BIGINT in .*b\.parquet'):
+        prepared(events="shown", time="at")
+
+
 def test_the_tables_zone_applies_only_to_the_files_that_have_none():
     write_parquet("shown/a.parquet", at=[at(hours=10)])
     write_parquet("shown/b.parquet", at=[at(hours=11).replace(tzinfo=UTC)])
