@@ -12,7 +12,7 @@ from funnelrank.parquet.files.text_files import find_header, kind_of
 from funnelrank.parquet.plain_copies import as_plain_files
 from funnelrank.preparation import cells
 from funnelrank.preparation.csv_files import load_csv
-from funnelrank.preparation.database import Database, Table, folded
+from funnelrank.preparation.database import Column, Database, Table, folded
 from funnelrank.preparation.matching import column_in, condition
 from funnelrank.preparation.recipe import Files
 from funnelrank.preparation.times import as_time
@@ -20,6 +20,7 @@ from funnelrank.preparation.typed_files import load_typed
 from funnelrank.storage import Location
 
 logger = logging.getLogger(__name__)
+_NO_END = r"(?i)infinity|na|n/a|nat|nan|none|null|0000-00-00.*"
 _AS_TEXT = {"JSON": "{} ->> '$'", "UUID": "{}::VARCHAR", "HUGEINT": "{}::VARCHAR"}
 
 
@@ -33,6 +34,8 @@ class Needs:
     """Each column that must hold times, and the key of the recipe that says so."""
     everywhere: Sequence[str]
     """The columns that every file must have, if one has."""
+    end: str | None = None
+    """The one of the `times` that says when a row ends, and may say in words that it has not."""
 
 
 def list_table(files: Files, key: str) -> list[Location]:
@@ -63,6 +66,9 @@ def load(db: Database, files: Files, key: str, needs: Needs) -> Table:
             raise UserError(f"{key}.when: no row of {origin} has {files.when}. Check the value.")
     # JSON often leaves out a null, so a whole file may lack a time that most rows do not have.
     _require_in_every_file(db, table, [*needs.everywhere, *(needs.times if kind != "JSON" else ())])
+    if len(table.files) > 1:
+        for column in filter(None, map(table.find, dict.fromkeys(needs.everywhere))):
+            _refuse_other_name(db, table, column)
     return table
 
 
@@ -96,6 +102,9 @@ def _require_known_zone(db: Database, zone: str | None, key: str) -> None:
 def _with_types(db: Database, table: Table, files: Files, key: str, needs: Needs, separator: str | None) -> Table:
     """Gives each column its final type. Only CSV files have a `separator`."""
     timed = {table.column(name, wanted_by) for name, wanted_by in needs.times.items()}
+    if needs.end:
+        end = table.column(needs.end, needs.times[needs.end]).sql
+        db.rows(f"UPDATE {table.sql} SET {end} = NULL WHERE regexp_full_match({end}::VARCHAR, '{_NO_END}')")
     texts = {table.column(name, f"{key}.text") for name in files.text}
     readings = {column: _AS_TEXT.get(column.type, "{}").format(column.sql) for column in table.columns}
     readings |= {column: f"({readings[column]})::VARCHAR" for column in texts}
@@ -122,4 +131,24 @@ def _require_in_every_file(db: Database, table: Table, names: Iterable[str]) -> 
                 f'{listing(file.name for file in files)}: no column "{column.name}", which the recipe needs and other '
                 f"files of {table.origin} have. Its columns are {listing(sorted(files[0].columns), most=20)}. Give "
                 "the column the same name in every file, or leave the file out."
+            )
+
+
+def _refuse_other_name(db: Database, table: Table, column: Column) -> None:
+    """A table that merges its files' schemas gives every file both names of a column, and leaves one of them empty."""
+    files = db.rows(f"SELECT file FROM {table.sql} GROUP BY file HAVING count({column.sql}) = 0 ORDER BY file")
+    empty = [file for (file,) in files]
+    if not empty:
+        return
+    for other in table.columns:
+        in_these, in_the_rest = db.first(
+            f"SELECT avg(({other.sql} IS NOT NULL)::INTEGER) FILTER (file IN $empty) > 0.5, "
+            f"count({other.sql}) FILTER (file NOT IN $empty) FROM {table.sql}",
+            empty=empty,
+        )
+        if in_these and not in_the_rest:
+            raise UserError(
+                f'{listing(table.files[at].name for at in empty)}: column "{column.name}", which the recipe needs, is '
+                f'empty, and "{other.name}" is filled, as it is in no other file of {table.origin}. If those are two '
+                f'names for one column, copy its values into "{column.name}". Otherwise leave those rows out.'
             )

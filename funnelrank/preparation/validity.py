@@ -9,12 +9,18 @@ from funnelrank.preparation.database import Column, Database, Table
 from funnelrank.preparation.matching import equal
 from funnelrank.preparation.precision import Precision, local_clock
 from funnelrank.preparation.recipe import Join
-from funnelrank.preparation.times import time_if_clear
+from funnelrank.preparation.times import possible_times
 
-_NAMES_AN_END = r"(^|_)(to|until|till|thru|through|end|ends|ended|stop|expir[a-z]*|deleted|valid_?to|end_?date)(_|$)"
+_NAMES_AN_END = (
+    r"(^|_)(valid|effective)?(to|until|till|thru|through|end|ends|ended|stop|finish|finished|expir[a-z]*|deleted)"
+    r"(date|time)?(_|$)"
+)
+_NAMES_VALIDITY = r"(valid|effective)_?(to|until|till|thru|through|end)(date|time)?(_|$)"
 _NAMES_A_CHANGE = (
     r"updat|modif|changed|edited|refreshed|snapshot|as_?of|valid_?from|effective|(^|_)(mtime|loaded|exported|synced)"
 )
+# Programs write 1970, 1900 or the year 1 for a time that they lack.
+_FIRST_REAL_END = "TIMESTAMP '1970-01-02'"
 _STEPS_AFTER_AN_END = [timedelta(days=1), timedelta(seconds=1), timedelta(milliseconds=1)]
 
 
@@ -35,13 +41,31 @@ def refuse_later_values(db: Database, log: Table, other: Table, pairs: list[tupl
             )
 
 
+def refuse_ended_rows(db: Database, log: Table, other: Table, pairs: list[tuple[str, str]], key: str) -> None:
+    """Refuses a table with no `as_of` that says that a row had stopped being valid before an event that it matches."""
+    for column, time in _times_in(db, other, _NAMES_VALIDITY):
+        if not _is_named(column, _NAMES_VALIDITY):
+            continue
+        found = db.first(
+            f"SELECT stop, time FROM {log.sql} JOIN (SELECT *, {time} AS stop FROM {other.sql}) ON {equal(pairs)} "
+            "WHERE time > stop ORDER BY row"
+        )
+        if found:
+            raise UserError(
+                f'{other.origin}: a row with "{column.name}" {found[0]} matches an event at {found[1]}, which would '
+                f"get expired values. Set `{key}.valid_to: {column.name}`, and `{key}.as_of` to the column with each "
+                f"row's start. If the joined values never change, set `{key}.as_of: false`."
+            )
+
+
 def refuse_unnamed_end(db: Database, other: Table, ids: list[str], since: Column, key: str) -> None:
     """Refuses a later time that is named like an end, or that is where the key's next row begins."""
     for column, time in _times_in(db, other, _NAMES_AN_END):
+        end = f"CASE WHEN {time} >= {_FIRST_REAL_END} THEN {time} END"
         is_later, meets_next = db.first(
             "SELECT avg((stop >= start)::INTEGER) > 0.5 AND bool_or(stop > start), "
             "avg((stop > start AND next - stop IN $steps)::INTEGER) > 0.9 "
-            f"FROM {_periods(other, ids, since, time)}",
+            f"FROM {_periods(other, ids, since, end)}",
             steps=[timedelta(), *_STEPS_AFTER_AN_END],
         )
         if is_later and (meets_next or _is_named(column, _NAMES_AN_END)):
@@ -57,6 +81,7 @@ def still_valid(
 ) -> str:
     """Returns the SQL condition that a matched row has not ended by the event's `time`. It may use `$zone`."""
     end, zone = other.column(str(join.valid_to), f"{key}.valid_to"), join.table.zone
+    db.rows(f"UPDATE {other.sql} SET {end.sql} = NULL WHERE {end.sql} < least({_FIRST_REAL_END}, {since.sql})")
     periods = _periods(other, [right for _, right in pairs], since, end.sql)
     _refuse_nested_periods(db, other, periods)
     local_end = local_clock(end.sql, zone)
@@ -117,14 +142,12 @@ def _refuse_nested_periods(db: Database, other: Table, periods: str) -> None:
 
 
 def _times_in(db: Database, table: Table, names: str) -> Iterator[tuple[Column, str]]:
-    """Yields each column of times, and its reading. Text and numbers count only under one of the `names`."""
+    """Yields each column of times, with each possible reading. Text and numbers count only under one of the `names`."""
     for column in table.columns:
         if column.is_nested or not (column.type.startswith(("TIMESTAMP", "DATE")) or _is_named(column, names)):
             continue
         if column.is_number or column.type.startswith(("TIMESTAMP", "DATE", "VARCHAR")):
-            time = time_if_clear(db, table, column, may_be_numbers=True)
-            if time:
-                yield column, time
+            yield from ((column, time) for time in possible_times(db, table, column))
 
 
 def _is_named(column: Column, names: str) -> bool:

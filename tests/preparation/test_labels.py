@@ -148,6 +148,23 @@ def test_events_in_local_time_are_refused_until_they_state_their_zone(zone, hour
     assert shop.labels(within, events={"path": "shown.parquet", "zone": zone}).mean() > 0.6
 
 
+@pytest.mark.parametrize("hours", [1, 2])
+def test_an_offset_shows_even_if_orders_take_days(hours):
+    shop = Shop()
+    shop.export(events_ahead=hours * HOUR)
+    with pytest.raises(UserError, match="outcomes come before their event"):
+        shop.labels()
+
+
+def test_a_few_orders_before_their_event_are_no_offset_if_they_thin_out():
+    shop = Shop()
+    is_early = np.arange(len(shop.shown)) % 20 == 0
+    shop.paid[is_early] = (shop.shown - shop.delay // 24 - 1)[is_early]
+    shop.delay[is_early] = 99 * DAY
+    shop.export()
+    assert shop.labels().mean() > 0.8
+
+
 def test_orders_that_owe_nothing_to_the_events_are_no_sign_of_a_wrong_clock():
     random = np.random.default_rng(0)
     for name, time, rows in (("impressions", "shown_at", 5000), ("clicks", "at", 2000)):
@@ -182,6 +199,15 @@ def test_one_file_of_clicks_may_be_coarser_than_the_others():
     write_csv("clicks/web.csv", "user,at", [(user, shown[user] + timedelta(seconds=0.123)) for user in range(30)])
     write_csv("clicks/app.csv", "user,at", [(user, shown[user].replace(microsecond=0)) for user in range(30, 60)])
     assert column("click", outcomes={"click": CLICK | {"table": "clicks"}}, until="2026-06-01") == [1] * 60
+
+
+@pytest.mark.parametrize("every", [2, 10])
+def test_some_clicks_of_one_file_may_lack_their_fractions(every):
+    shown = [at(minutes=user, seconds=user % 7 + 0.4) for user in range(60)]
+    write_csv("impressions.csv", "user,shown_at", enumerate(shown))
+    clicked = [time.replace(microsecond=523_000 if user % every else 0) for user, time in enumerate(shown)]
+    write_csv("clicks.csv", "user,at", enumerate(clicked))
+    assert column("click", outcomes={"click": CLICK}, until="2026-06-01") == [1] * 60
 
 
 def test_a_date_alone_is_a_day_of_its_tables_zone():

@@ -83,6 +83,27 @@ def test_lists_of_long_ids_stay_exact_beside_lists_of_floats(suffix):
     assert column("seen", events="shown", time=None) == [[ONE, TWO], [7], []]
 
 
+@pytest.mark.parametrize(("exact", "floats"), [(ONE, 1.5), ({"id": ONE}, {"id": 7.0}), (2**63 - 1, 1.5)])
+def test_a_long_id_is_never_rounded_to_suit_another_file(exact, floats):
+    write("shown/a.parquet", user=[exact])
+    write("shown/b.parquet", user=[floats])
+    with pytest.raises(UserError, match=r'a\.parquet: column "user" holds .*would lose its last digits'):
+        prepared(events="shown", time=None)
+
+
+def test_a_struct_may_gain_a_field_and_fractions():
+    write("shown/a.parquet", item=[{"price": 2}])
+    write("shown/b.parquet", item=[{"size": 38, "price": 2.5}])
+    assert column("item", events="shown", time=None) == [{"price": 2, "size": None}, {"price": 2.5, "size": 38}]
+
+
+def test_files_whose_types_do_not_mix_are_named_with_the_column():
+    write("shown/a.parquet", at=[at(hours=1)])
+    write("shown/b.parquet", at=[1777680000])
+    with pytest.raises(UserError, match=r'"at" holds TIMESTAMP in .*a\.parquet, and BIGINT in .*b\.parquet'):
+        prepared(events="shown", time="at")
+
+
 def test_the_tables_zone_applies_only_to_the_files_that_have_none():
     write_parquet("shown/a.parquet", at=[at(hours=10)])
     write_parquet("shown/b.parquet", at=[at(hours=11).replace(tzinfo=UTC)])
@@ -119,12 +140,29 @@ def test_an_order_that_is_logged_twice_counts_once_unless_the_recipe_keeps_it():
 
 
 @every_format
-@pytest.mark.parametrize("exports", [("a", "b"), ("day=2026-05-01/a", "day=2026-05-02/a")])
+@pytest.mark.parametrize(
+    "exports",
+    [
+        ("a", "b"),
+        ("day=2026-05-01/a", "day=2026-05-02/a"),
+        ("dt=2026-05-01/hour=00/a", "dt=2026-05-01/hour=01/a"),
+        ("year=2026/month=05/day=01/a", "year=2026/month=05/day=02/a"),
+        ("run=2026-05-01-13/a", "run=2026-05-01-14/a"),
+    ],
+)
 def test_exports_that_overlap_give_each_impression_once(suffix, exports):
     for export, users in zip(exports, ([1, 2], [2, 3]), strict=True):
         write(f"shown/{export}.{suffix}", user=users, at=[at(seconds=user) for user in users], note=[None, None])
     write_csv("orders/a.csv", "user,at,amount", [(2, at(seconds=9), 5)])
     assert [(row["user"], row["order"]) for row in prepared(**LABELLED)] == [(1, 0), (2, 1), (3, 0)]
+
+
+@pytest.mark.parametrize(("name", "values"), [("__index_level_0__", [3, 9]), ("_loaded_at", [at(days=1), at(days=2)])])
+def test_what_an_export_adds_to_a_row_does_not_make_it_another(name, values):
+    write_csv("shown/a.csv", "user,at", [(1, at(hours=1))])
+    for export, value in enumerate(values):
+        write(f"orders/{export}.parquet", id=["A-17"], user=[1], at=[at(seconds=3695)], amount=[40], **{name: [value]})
+    assert column("order_amount", **LABELLED) == [40]
 
 
 def test_equal_rows_of_two_shops_are_two_events():

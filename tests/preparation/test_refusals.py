@@ -110,6 +110,8 @@ FAULTS = {
     "a list or a fraction": ({"impressions": 'shown_at,tags\n2026-05-01,"39,68"\n'}, {}, r'"39,68".*two ways'),
     "two currencies": ({"impressions": "shown_at,price\n2026-05-01,$5\n2026-05-02,€5\n"}, {}, r"mixes \$ and €"),
     "versions": ({"impressions": "shown_at,app\n2026-05-01,1.1\n2026-05-02,1.10\n"}, {}, r'"1\.1" and "1\.10".*text'),
+    "the next version": ({"impressions": "shown_at,app\n2026-05-01,1.9\n2026-05-02,1.10\n"}, {}, r'"1\.9" and "1\.10"'),
+    "a hundredth version": ({"impressions": "shown_at,app\n2026-05-01,1.1\n2026-05-02,1.100\n"}, {}, r'"1\.100".*text'),
     "versions among whole ones": (
         {"impressions": "shown_at,os\n2026-05-01,17\n2026-05-01,10.20\n2026-05-02,10.2\n"},
         {},
@@ -121,6 +123,7 @@ FAULTS = {
         {},
         r'"2605131230", which may be 2052-07-20 or 2026-05-13',
     ),
+    "digits with the month first": ({"impressions": "shown_at,x\n05132026123000,1\n"}, {}, r'"05132026123000".*format'),
     "Windows file times": ({"impressions": "shown_at,x\n134231490000000000,1\n"}, {}, r"cannot be read as a time"),
     "a short name as the zone": ({}, {"events": {"path": "impressions.csv", "zone": "IST"}}, r'events\.zone: "IST"'),
     "a precision that fits no day": ({}, {"events": {"path": "impressions.csv", "precision": "7m"}}, r"divide a day"),

@@ -4,6 +4,7 @@ import logging
 import uuid
 from pathlib import Path
 
+import deltalake
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -79,6 +80,15 @@ def test_deleted_rows_are_left_out_and_a_time_in_utc_stays_in_utc(tmp_path):
     assert [(row["user_id"], row["at"].replace(tzinfo=None)) for row in log] == [(1, at()), (3, at(minutes=2))]
 
 
+def test_a_key_that_a_later_commit_calls_by_another_name_is_refused():
+    deltalake.write_deltalake("clicks", actions((1, "click", 5)))
+    renamed = actions((2, "click", 6)).rename_columns({"user_id": "uid"})
+    deltalake.write_deltalake("clicks", renamed, mode="append", schema_mode="merge")
+    events = actions((1, "view", 0), (2, "view", 1))
+    with pytest.raises(UserError, match=r'clicks/part-.*column "user_id".* is empty, and "uid" is filled'):
+        prepared(events=events, time="at", outcomes={"click": CLICK | {"table": "clicks"}}, until="2026-05-02")
+
+
 def test_frames_of_each_kind_are_joined_and_labelled():
     events = actions((1, "view", 0), (2, "view", 1)).to_pandas().astype({"kind": "category"})
     users = pd.DataFrame({"age": [45, 31]}, index=pd.Index([2, 1], name="user_id"))
@@ -94,3 +104,8 @@ def test_frames_of_each_kind_are_joined_and_labelled():
     assert [(row["kind"], row["age"], row["click"]) for row in written()] == [("view", 31, 0), ("view", 45, 1)]
     with pytest.raises(UserError, match=r'<data frame: join.0.table>.*"user_id"'):
         funnelrank.prepare(recipe, {"out": "logs", "split": {}, "join.0.table": pa.table({"age": [1]})})
+
+
+def test_a_pandas_period_is_the_time_at_which_it_begins():
+    events = pd.DataFrame({"n": [1, 2]}, pd.period_range("2026-05-01", periods=2, name="at"))
+    assert [row["at"] for row in prepared(events=events, time="at")] == [at(), at(days=1)]
