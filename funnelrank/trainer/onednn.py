@@ -16,7 +16,9 @@ MKL_IS_SLOW = (
     torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 )
 # With fewer images and one thread, PyTorch does not use oneDNN for a kernel of one pixel.
-_IMAGES = 16
+_FEWEST_IMAGES = 16
+# Larger images make the backward pass about an eighth slower, and so do much smaller ones.
+_MOST_PIXELS = 128
 _FEWEST_ROWS, _NARROWEST = 512, 32
 
 
@@ -29,7 +31,10 @@ class OneDnnProducts(TorchFunctionMode):
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = len(inputs) if inputs.dim() == weight.dim() == 2 else 0
-    if rows < _FEWEST_ROWS or rows % _IMAGES or min(weight.shape) < _NARROWEST:
+    if rows < _FEWEST_ROWS or rows % _FEWEST_IMAGES or min(weight.shape) < _NARROWEST:
         return functional.linear(inputs, weight, bias)
-    images = inputs.contiguous().view(_IMAGES, -1, 1, inputs.shape[1]).permute(0, 3, 1, 2)  # channels last: no copy
+    count = _FEWEST_IMAGES
+    while rows > count * _MOST_PIXELS and rows % (2 * count) == 0:
+        count *= 2
+    images = inputs.contiguous().view(count, -1, 1, inputs.shape[1]).permute(0, 3, 1, 2)  # channels last: no copy
     return functional.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)

@@ -8,7 +8,7 @@ from funnelrank.trainer.onednn import OneDnnProducts
 
 
 def layer(rows):
-    """The inputs and the matrix are runs of columns from wider ones, as a factored layer's are."""
+    """The inputs and the matrix are runs of columns from wider ones, and so not contiguous."""
     random = torch.Generator().manual_seed(0)
     leaves = [torch.randn(*shape, generator=random).requires_grad_() for shape in ((rows, 50), (33, 50), (33,))]
     return leaves, (leaves[0][:, 3:40], leaves[1][:, 3:40], leaves[2])
@@ -27,7 +27,7 @@ def product(*arguments):
         return linear(*arguments)
 
 
-@pytest.mark.parametrize(("rows", "by_onednn"), [(512, True), (1040, True), (513, False), (16, False)])
+@pytest.mark.parametrize(("rows", "by_onednn"), [(512, True), (1040, True), (4096, True), (4112, True), (513, False), (16, False)])
 def test_the_outputs_and_every_gradient_are_those_of_the_plain_product(rows, by_onednn):
     found, convolved = with_gradients(product, rows)
     assert convolved == by_onednn
