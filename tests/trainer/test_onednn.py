@@ -27,7 +27,9 @@ def product(*arguments):
         return linear(*arguments)
 
 
-@pytest.mark.parametrize(("rows", "by_onednn"), [(512, True), (1040, True), (4096, True), (4112, True), (513, False), (16, False)])
+@pytest.mark.parametrize(
+    ("rows", "by_onednn"), [(512, True), (1040, True), (4096, True), (4112, True), (513, False), (16, False)]
+)
 def test_the_outputs_and_every_gradient_are_those_of_the_plain_product(rows, by_onednn):
     found, convolved = with_gradients(product, rows)
     assert convolved == by_onednn
