@@ -204,7 +204,7 @@ def test_data_that_has_moved_is_the_same_and_data_that_was_rewritten_is_not(fold
 def test_a_run_from_a_later_release_is_refused_by_its_version(folder):
     funnelrank.train(small_job(folder))
     file = folder / "run" / "encoding.json"
-    file.write_text(file.read_text().replace('"version": 2', '"version": 99'))
+    file.write_text(file.read_text().replace('"version": 3', '"version": 99'))
     with pytest.raises(UserError, match=r"encoding\.json: has format version 99.*Upgrade"):
         funnelrank.evaluate(folder / "run", folder / "valid")
 
