@@ -1,9 +1,23 @@
-"""Keeps Gloo's threads from aborting the process at its exit."""
+"""Keeps Gloo's threads from stalling each exchange, and from aborting the process at its exit."""
 
+import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 _POLL_SECONDS, _MOST_POLLS = 0.002, 1000
+
+
+def keep_gloo_from_preempting() -> None:
+    """Moves the network threads of the groups that exist to Linux's batch class, which never preempts on waking.
+
+    Such a thread spins while a connection's lock is held. If it has just taken the holder's core, it spins for a whole
+    time slice. Only speed depends on this, so a sandbox may refuse it.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def let_gloo_finish() -> None:

@@ -17,7 +17,7 @@ from funnelrank.errors import UserError
 from funnelrank.job.training import Launch
 from funnelrank.launch import Work
 from funnelrank.launch.allocator import keep_freed_memory
-from funnelrank.launch.gloo import let_gloo_finish
+from funnelrank.launch.gloo import keep_gloo_from_preempting, let_gloo_finish
 from funnelrank.launch.signals import on_stop_signal
 from funnelrank.workers.cards import why_torch_cannot_run
 from funnelrank.workers.team import Team
@@ -104,7 +104,9 @@ def _team(device: torch.device, timeout: timedelta) -> Iterator[Team]:
 def become_worker(device: torch.device, stop: threading.Event, timeout: timedelta) -> Team:
     """Readies a process that has joined the default group, whichever launcher started it."""
     keep_freed_memory()
-    return Team(device, stop, timeout)
+    team = Team(device, stop, timeout)
+    keep_gloo_from_preempting()
+    return team
 
 
 def explained(crash: str, settings: Launch) -> str:

@@ -35,6 +35,7 @@ class Feed:
         self._job, self._manifest, self._schedule = job, manifest, schedule
         self._packer, self._workers = packer, workers
         self._encoder = Encoder(encoding, job.graph, job.data.weight)
+        self._encoder.warm_up()  # as a part of start-up, and not of the first step
         slots = -(-schedule.order.span // workers)
         self._most_rows = manifest.rows if schedule.order.request else min(slots, manifest.rows)
         usual = -(-job.train.batch_size // workers)
