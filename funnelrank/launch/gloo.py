@@ -20,6 +20,20 @@ def keep_gloo_from_preempting() -> None:
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
+def take_own_cores(rank: int, workers: int, threads: int) -> None:
+    """Confines this process to its share of the machine's cores, if every worker's threads then have one.
+
+    A waiting worker's messages are then handled on its own idle core, and not behind another worker's arithmetic.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    if workers * threads > len(cores):
+        return
+    mine = cores[len(cores) * rank // workers : len(cores) * (rank + 1) // workers]
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(OSError):
+            os.sched_setaffinity(int(thread), mine)
+
+
 def let_gloo_finish() -> None:
     """Waits until the threads that ran the last exchanges are asleep.
 

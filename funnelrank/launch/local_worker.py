@@ -24,6 +24,7 @@ def _main(folder: Path, workers: int, launcher: int, rank: int) -> None:
     import torch
     import torch.distributed as dist
 
+    from funnelrank.launch.gloo import take_own_cores
     from funnelrank.launch.process import choose_device, joined
 
     settings, work, level = pickle.loads((folder / "work").read_bytes())
@@ -31,6 +32,8 @@ def _main(folder: Path, workers: int, launcher: int, rank: int) -> None:
     torch.set_num_threads(settings.share_of_cores(workers))  # MKL holds OMP_NUM_THREADS to the physical cores
     store = dist.FileStore(str(folder / "store"), workers)
     device = choose_device(settings, rank, workers, is_quiet=True)  # the launcher has said why
+    if device.type == "cpu":  # a GPU has cores that are nearer to it than others
+        take_own_cores(rank, workers, torch.get_num_threads())
     with joined(device, settings.timeout, store=store, rank=rank, world_size=workers) as team:
         try:
             outcome = (work(team),)

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from funnelrank.job.training import Launch
+from funnelrank.launch import launch
 from tests.servers.processes import free_ports
 
 SCRIPT = """
@@ -36,3 +38,12 @@ def test_local_workers_have_the_threads_that_the_job_asks_for(tmp_path):
 def test_a_worker_under_torchrun_has_its_share_of_the_cores(tmp_path, settings, expected):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
     assert threads(tmp_path, settings, *torchrun) == str([expected])
+
+
+def cores_of_every_worker(team):
+    return team.each(lambda: sorted(os.sched_getaffinity(0)))
+
+
+def test_local_workers_on_cpus_divide_the_cores_between_them():
+    first, second = launch(Launch(workers=[2, 2], device="cpu"), lambda: cores_of_every_worker)
+    assert first + second == sorted(os.sched_getaffinity(0)) * (1 if CORES > 1 else 2)
