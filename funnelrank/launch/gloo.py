@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from funnelrank.stream.schedule import share
+
 _POLL_SECONDS, _MOST_POLLS = 0.002, 1000
 
 
@@ -28,7 +30,7 @@ def take_own_cores(rank: int, workers: int, threads: int) -> None:
     cores = sorted(os.sched_getaffinity(0))
     if workers * threads > len(cores):
         return
-    mine = cores[len(cores) * rank // workers : len(cores) * (rank + 1) // workers]
+    mine = [cores[at] for at in share(len(cores), rank, workers)]
     for thread in os.listdir("/proc/self/task"):
         with suppress(OSError):
             os.sched_setaffinity(int(thread), mine)
