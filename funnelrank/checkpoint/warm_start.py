@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 
 from funnelrank.checkpoint import loading
+from funnelrank.checkpoint.table_rows import TableRows, carry_rows
 from funnelrank.distributed.workers import Workers
 from funnelrank.embeddings.shards import Shard, whole_shard
 from funnelrank.embeddings.tables import EmbeddingTables
 from funnelrank.errors import UserError, listing
 from funnelrank.features.encoding import Encoding
-from funnelrank.features.keymaps import UNKNOWN, Hashed, Vocabulary
+from funnelrank.features.keymaps import Vocabulary
 from funnelrank.models.ranker import Ranker
 from funnelrank.planning.plan import WarmStart
+from funnelrank.runs.idle_times import IDLE
 
 log = logging.getLogger(__name__)
 _Positions = dict[tuple[str, int], int]
 """Along one axis of a matrix, the position of the nth row or column that belongs to each name."""
 _Shapes = dict[str, tuple[int, ...]]
-_UNREPORTED_PREFIXES = ("dense_optimizer/", "tally/", "running_", "carried_")
+_UNREPORTED_PREFIXES = ("dense_optimizer/", "tally/", "running_", "carried_", f"{IDLE}/")
 
 
 def named_axes(ranker: Ranker) -> dict[str, Any]:
@@ -49,30 +51,30 @@ def load_warm_start(
     new_layout = named_axes(ranker)
     old_layout = _without_features(old_layout, source.refitted, tables.encoding)
     reset_tables = {feature.table for feature in tables.encoding.looked_up if feature.name in source.refitted}
-    old_tables = {name: table for name, table in source.encoding.tables.items() if name not in reset_tables}
-    new_tables = tables.encoding.tables
-    grown = {name for name in old_tables.keys() & new_tables.keys() if new_tables[name].rows > old_tables[name].rows}
-    tables.initialise(skip=old_tables.keys() - grown)
+    kept_tables = source.encoding.tables.keys() - reset_tables
+    overwritten = {name for name in kept_tables if not isinstance(source.encoding.tables[name], Vocabulary)}
+    tables.initialise(skip=() if source.forget_after else overwritten)
     loaded_in_place: list[Shard] = []
     rearranged: list[tuple[Shard, Shard]] = []  # a buffer for the stored tensor, and the live shard that it goes to
+    table_rows: list[TableRows] = []
     for shard in state:
         kind, _, path = shard.name.partition("/")
         stored_shape = stored_shapes.get(shard.name)
         if stored_shape is None or kind in ("tally", "counts", "carried_counts"):
             continue
-        if kind.startswith("table") and path in reset_tables:
-            continue
-        if kind in ("dense", "dense_optimizer") and stored_shape and shard.shape:
+        if kind in ("table", "table_optimizer", IDLE):
+            # Under another optimizer, a table's state has another shape and is reset.
+            if path in kept_tables and stored_shape[1:] == shard.shape[1:]:
+                table_rows.append(TableRows(shard, path))
+        elif kind in ("dense", "dense_optimizer") and stored_shape and shard.shape:
             rearranged.append((whole_shard(shard.name, shard.tensor.new_empty(stored_shape)), shard))
-        elif stored_shape == shard.shape:  # under another optimizer, a table's state has another shape and is reset
+        elif stored_shape == shard.shape:
             loaded_in_place.append(shard)
-        elif kind.startswith("table") and path in grown and stored_shape[1:] == shard.shape[1:]:
-            loaded_in_place += _grown_parts(shard, stored_shape, isinstance(old_tables[path], Hashed))
     buffers = [buffer for buffer, _ in rearranged]
     loading.load([*loaded_in_place, *buffers], folder, workers)
     for buffer, shard in rearranged:
         shard.tensor.copy_(_rearranged(buffer.tensor, shard, old_layout, new_layout))
-    _start_new_values_as_unknown(source, tables, workers)
+    workers.on_every_rank(lambda: carry_rows(source, tables.encoding, table_rows))
     _carry_counts(source, tables, workers)
     live_shapes: _Shapes = {}
     for worker_shapes in workers.all_gather(lambda: {shard.name: shard.shape for shard in state}):
@@ -137,58 +139,23 @@ def _refusal(what: str) -> UserError:
     )
 
 
-def _grown_parts(shard: Shard, stored_shape: tuple[int, ...], is_hashed: bool) -> Iterator[Shard]:
-    """Yields the parts of a grown table's shard that the stored table fills, as shards of the stored table.
-
-    A vocabulary's old rows come first. A hashed table is its old rows repeated, so each id keeps its weights.
-    """
-    stored_rows = stored_shape[0]
-    copy_starts = range(0, shard.shape[0], stored_rows) if is_hashed else [0]
-    for copy_start in copy_starts:
-        first_row = shard.offsets[0] - copy_start  # of the shard, counted from the start of this copy
-        rows = shard.tensor[max(-first_row, 0) : max(stored_rows - first_row, 0)]
-        if len(rows):
-            yield Shard(shard.name, stored_shape, (max(first_row, 0), *shard.offsets[1:]), rows)
-
-
-def _start_new_values_as_unknown(source: WarmStart, tables: EmbeddingTables, workers: Workers) -> None:
-    """Copies the unknown row to a vocabulary's new values. The earlier model read that row, so it predicts the same."""
-    new_rows: dict[str, range] = {}
-    unknown_rows: dict[str, Shard] = {}
-    for table, new in tables.encoding.tables.items():
-        old = source.encoding.tables.get(table)
-        if isinstance(old, Vocabulary) and isinstance(new, Vocabulary) and len(new.values) > len(old.values):
-            name = f"table/{table}"
-            new_rows[name] = range(len(old.values) + 1, len(new.values) + 1)
-            unknown_rows[name] = Shard(name, (old.rows, old.dim), (UNKNOWN, 0), torch.empty(1, old.dim))
-    if not new_rows:
-        return
-    loading.load(list(unknown_rows.values()), source.checkpoint.folder, workers)
-    for shard in tables.weights():
-        if shard.name in new_rows:
-            first_row, first_column = shard.offsets
-            rows = new_rows[shard.name]
-            unknown_row = unknown_rows[shard.name].tensor[:, first_column : first_column + shard.tensor.shape[1]]
-            shard.tensor[max(rows.start - first_row, 0) : max(rows.stop - first_row, 0)].copy_(unknown_row)
-
-
 def _carry_counts(source: WarmStart, tables: EmbeddingTables, workers: Workers) -> None:
     """Loads the earlier counts, decayed, into each task's new columns. A new value of a vocabulary starts with none."""
     encoding = tables.encoding
     old = source.encoding.counts
-    hashed = {feature.name for feature in encoding.looked_up if isinstance(encoding.tables[feature.table], Hashed)}
-    live_and_stored: list[tuple[Tensor, Tensor]] = []
-    parts: list[Shard] = []
+    keyed_tables = {feature.name: feature.table for feature in encoding.looked_up if feature.is_keyed}
+    live_tensors: list[Tensor] = []
+    buffers: list[TableRows] = []
     for shard in tables.counts():
         feature_name = shard.name.partition("/")[2]
         if source.counts_kept and feature_name in old.features and feature_name not in source.refitted:
-            buffer = shard._replace(tensor=torch.zeros(len(shard.tensor), old.width))
-            parts += _grown_parts(buffer, (old.features[feature_name].rows, old.width), feature_name in hashed)
-            live_and_stored.append((shard.tensor, buffer.tensor))
-    loading.load(parts, source.checkpoint.folder, workers)
-    for live, stored in live_and_stored:
+            buffer = shard._replace(shape=(shard.shape[0], old.width), tensor=torch.zeros(len(shard.tensor), old.width))
+            buffers.append(TableRows(buffer, keyed_tables.get(feature_name)))
+            live_tensors.append(shard.tensor)
+    workers.on_every_rank(lambda: carry_rows(source, encoding, buffers))
+    for live, stored in zip(live_tensors, buffers, strict=True):
         for old_column, new_column in _count_columns(old.tasks, encoding.counts.tasks):
-            live[:, new_column] = stored[:, old_column] * source.counts_kept
+            live[:, new_column] = stored.shard.tensor[:, old_column] * source.counts_kept
 
 
 def _count_columns(old_tasks: list[str], new_tasks: list[str]) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """Walks XGBoost's trees with NumPy, so that a server needs no XGBoost."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -26,6 +26,22 @@ def import_xgboost(needed_by: str) -> Any:
 def trees_of(booster: str | bytes) -> list[Tree]:
     """Returns the trees of a model that XGBoost saved as JSON."""
     return list(json.loads(booster)["learner"]["gradient_booster"]["model"]["trees"])
+
+
+def renumbered(booster: str, new_numbers: Mapping[int, np.ndarray]) -> str:
+    """Returns the model with other numbers for the categories of some inputs. A negative one removes its category."""
+    model = json.loads(booster)
+    for tree in model["learner"]["gradient_booster"]["model"]["trees"]:
+        categories: list[int] = []
+        starts, sizes = [], []
+        for node, sent_right in _category_splits(tree):
+            numbers = new_numbers.get(tree["split_indices"][node])
+            kept = sent_right if numbers is None else [number for number in numbers[sent_right].tolist() if number >= 0]
+            starts.append(len(categories))
+            sizes.append(len(kept))
+            categories += kept
+        tree.update(categories=categories, categories_segments=starts, categories_sizes=sizes)
+    return json.dumps(model, separators=(",", ":"))
 
 
 class Forest:

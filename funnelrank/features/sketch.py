@@ -7,9 +7,11 @@ from typing import Self
 import numpy as np
 
 from funnelrank.features.stored import Stored
+from funnelrank.job.schema import Forgetting
 
 _DEFAULT_CAPACITY = 2**18
 _HASH_DTYPE = np.dtype("<u8")
+_IDLE_DTYPE = np.dtype("<u4")
 
 
 class HashSketch(Stored):
@@ -23,10 +25,18 @@ class HashSketch(Stored):
     """The range is the hashes below 2 ** (64 - halvings)."""
     hashes: str = ""
     """Sorted 64-bit integers, little-endian, in base64. In a sketch that counts, a hash is repeated."""
+    idle: str = ""
+    """For each of `hashes`, the seconds since it was added, as 32-bit integers in the same form. Empty means all 0."""
 
     @cached_property
     def sorted_hashes(self) -> np.ndarray:
         return np.frombuffer(b64decode(self.hashes), _HASH_DTYPE)
+
+    @property
+    def _idle_seconds(self) -> np.ndarray:
+        if not self.idle:
+            return np.zeros(len(self.sorted_hashes), _IDLE_DTYPE)
+        return np.frombuffer(b64decode(self.idle), _IDLE_DTYPE)
 
     @property
     def sampled_share(self) -> float:
@@ -51,13 +61,21 @@ class HashSketch(Stored):
         It keeps at most `capacity` distinct hashes, and counts each up to `max_count`. Neither limit is stored, so
         give the same ones in every call.
         """
-        return self._union(hashes, self.halvings, capacity, max_count)
+        return self._union(hashes, np.zeros(len(hashes), _IDLE_DTYPE), self.halvings, capacity, max_count)
 
     def merged_with(self, other: Self, capacity: int = _DEFAULT_CAPACITY, max_count: int = 1) -> Self:
         """Returns the sketch of the hashes that were added to either. The limits are as for `with_hashes`."""
-        return self._union(other.sorted_hashes, max(self.halvings, other.halvings), capacity, max_count)
+        halvings = max(self.halvings, other.halvings)
+        return self._union(other.sorted_hashes, other._idle_seconds, halvings, capacity, max_count)
 
-    def _union(self, hashes: np.ndarray, halvings: int, capacity: int, max_count: int) -> Self:
+    def a_period_later(self, forgetting: Forgetting) -> Self:
+        """Returns the sketch without the hashes that are due to be forgotten, and with the others a period older."""
+        idle = self._idle_seconds.astype(np.int64)
+        is_kept = idle < forgetting.after
+        older = (idle[is_kept] + forgetting.period).clip(max=np.iinfo(_IDLE_DTYPE).max)
+        return self._of(self.halvings, self.sorted_hashes[is_kept], older)
+
+    def _union(self, hashes: np.ndarray, idle: np.ndarray, halvings: int, capacity: int, max_count: int) -> Self:
         candidates = np.concatenate([self.sorted_hashes, hashes])
         distinct, counts = np.unique(candidates[_in_range(candidates, halvings)], return_counts=True)
         while len(distinct) > capacity:
@@ -65,7 +83,25 @@ class HashSketch(Stored):
             is_kept = _in_range(distinct, halvings)
             distinct, counts = distinct[is_kept], counts[is_kept]
         kept = distinct.repeat(counts.clip(max=max_count))
-        return type(self)(halvings=halvings, hashes=b64encode(kept.astype(_HASH_DTYPE).tobytes()).decode())
+        return self._of(halvings, kept, _least_idle(kept, candidates, np.concatenate([self._idle_seconds, idle])))
+
+    @classmethod
+    def _of(cls, halvings: int, hashes: np.ndarray, idle: np.ndarray) -> Self:
+        idle_text = _as_base64(idle, _IDLE_DTYPE) if idle.any() else ""
+        return cls(halvings=halvings, hashes=_as_base64(hashes, _HASH_DTYPE), idle=idle_text)
+
+
+def _least_idle(kept: np.ndarray, hashes: np.ndarray, idle: np.ndarray) -> np.ndarray:
+    """Returns the idle times of the sorted hashes `kept`. A hash that is kept n times gets its n lowest."""
+    if not idle.any():
+        return idle[: len(kept)]
+    order = np.lexsort((idle, hashes))
+    repeat_numbers = np.arange(len(kept)) - np.searchsorted(kept, kept)
+    return np.asarray(idle[order][np.searchsorted(hashes[order], kept) + repeat_numbers])
+
+
+def _as_base64(numbers: np.ndarray, dtype: np.dtype) -> str:
+    return b64encode(numbers.astype(dtype).tobytes()).decode()
 
 
 def _in_range(hashes: np.ndarray, halvings: int) -> np.ndarray:

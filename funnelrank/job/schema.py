@@ -1,11 +1,14 @@
 """Defines the whole job, and the checks that span its sections."""
 
+from datetime import timedelta
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal, Self
+from math import ceil
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from funnelrank.errors import did_you_mean
+from funnelrank.job.durations import Duration
 from funnelrank.job.features import MAX_FEATURES, Feature, check_features
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.metrics import check_validation_metric, require_groups
@@ -15,6 +18,13 @@ from funnelrank.job.section import Mistake, Name, Positive, Section, at_most, sh
 from funnelrank.job.sources import Data, PathText
 from funnelrank.job.tasks import MAX_TASKS, Task
 from funnelrank.job.training import Checkpoint, Embeddings, Launch, Monitor, Train, Validate
+
+
+class Forgetting(NamedTuple):
+    """`run.forget_after` and `run.period`, in whole seconds."""
+
+    after: int
+    period: int
 
 
 class Run(Section):
@@ -29,6 +39,27 @@ class Run(Section):
     counts_half_life: Positive = 14.0
     """A warm start keeps the earlier run's counts (see `model.counts`). They lose half their weight over this many
     runs."""
+    forget_after: Duration | None = None
+    """In a chain of warm starts, a category's value or an id that training has not met for this long, such as `30d`,
+    gives up its row and its counts. Set it on every run of the chain. Default: nothing is forgotten."""
+    period: Duration | None = None
+    """The time that this run's new rows cover, which is what the run counts for towards `forget_after`. Default:
+    `1d`."""
+
+    @property
+    def forgetting(self) -> Forgetting | None:
+        if self.forget_after is None:
+            return None
+        period = timedelta(days=1) if self.period is None else self.period
+        return Forgetting(ceil(self.forget_after.total_seconds()), ceil(period.total_seconds()))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.forget_after == timedelta(0):
+            raise Mistake("forget_after", "would forget every value at each warm start. Give a time such as 30d.")
+        if self.period is not None and self.forget_after is None:
+            raise Mistake("period", "would be ignored without run.forget_after. Set that, or remove it.")
+        return self
 
 
 class Job(Section):

@@ -85,7 +85,7 @@ def _first_lineage(plan: Plan) -> Lineage:
     if not plan.warm_start:
         return lineage
     source = RunFolder(plan.warm_start.checkpoint.folder.parent.parent)
-    return lineage.merged_with_earlier(read_lineage(source))
+    return lineage.merged_with_earlier(read_lineage(source).a_period_later(job.run.forgetting))
 
 
 def _union(first: Mapping[str, HashSketch], second: Mapping[str, HashSketch]) -> dict[str, HashSketch]:

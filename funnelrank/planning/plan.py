@@ -30,6 +30,8 @@ class WarmStart:
     """What the checkpoint's counts are multiplied by."""
     refitted: frozenset[str]
     """The features that were fitted again. All that the checkpoint has for them is dropped."""
+    forget_after: int | None
+    """The rows of a hashed table start afresh if the checkpoint has them idle for this many seconds."""
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from funnelrank.errors import UserError, listing
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Direct, Hashed, Table
 from funnelrank.features.types.base import EmbeddedFeature, FeatureType
-from funnelrank.job.schema import Job
+from funnelrank.job.schema import Forgetting, Job
 from funnelrank.parquet.columns import KeyKind
 from funnelrank.parquet.manifest import Manifest
+from funnelrank.planning.forgetting import without_idle_keys
 from funnelrank.planning.plan import WarmStart
 from funnelrank.planning.scan import Scan
 from funnelrank.runs.checkpoints import SavedCheckpoint
@@ -23,13 +24,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WarmStartSource:
-    """What the run that a warm start begins from has stored."""
+    """What the run that a warm start begins from has stored, less the keys that the new run forgets."""
 
     job: Job
     encoding: Encoding
     checkpoint: SavedCheckpoint
     lineage: Lineage
     hidden_ids: dict[str, float]
+    stored_tables: dict[str, Table] = field(default_factory=dict)
+    """The tables as the checkpoint has them, before anything was forgotten."""
 
     @property
     def key_kinds(self) -> dict[str, KeyKind]:
@@ -80,9 +83,7 @@ def load_source(scan: Scan) -> WarmStartSource | None:
     if run.root.resolved() == scan.run.root.resolved():
         raise UserError("run.warm_start: is the same folder as run.dir. Give the new run another run.dir.")
     try:
-        source = WarmStartSource(
-            run.job(), run.encoding(), run.checkpoints.best(), read_lineage(run), run.order().hidden_ids
-        )
+        source = _read_source(run, scan.job.run.forgetting)
     except UserError as error:
         raise UserError(f"run.warm_start: {error}") from error
     if scan.valid and not scan.valid.side:
@@ -94,6 +95,13 @@ def load_source(scan: Scan) -> WarmStartSource | None:
                 "data.valid: 0.1."
             )
     return source
+
+
+def _read_source(run: RunFolder, forgetting: Forgetting | None) -> WarmStartSource:
+    job, stored, checkpoint = run.job(), run.encoding(), run.checkpoints.best()
+    encoding = without_idle_keys(stored, checkpoint, forgetting) if forgetting else stored
+    lineage = read_lineage(run).a_period_later(forgetting)
+    return WarmStartSource(job, encoding, checkpoint, lineage, run.order().hidden_ids, stored.tables)
 
 
 def plan_warm_start(job: Job, encoding: Encoding, train: Manifest, source: WarmStartSource) -> WarmStart:
@@ -113,7 +121,9 @@ def plan_warm_start(job: Job, encoding: Encoding, train: Manifest, source: WarmS
             "saw too little or no longer covers the data: %s.",
             ", ".join(sorted(refitted)),
         )
-    return WarmStart(source.checkpoint, source.encoding, counts_kept, refitted)
+    stored = source.encoding.model_copy(update={"tables": source.stored_tables})
+    forget_after = job.run.forgetting.after if job.run.forgetting else None
+    return WarmStart(source.checkpoint, stored, counts_kept, refitted, forget_after)
 
 
 def _feature_names(encoding: Encoding) -> set[str]:

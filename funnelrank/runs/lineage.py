@@ -7,12 +7,13 @@ from pydantic import Field, TypeAdapter
 from funnelrank.features.sketch import HashSketch
 from funnelrank.features.stored import Stored
 from funnelrank.job.load import validate
+from funnelrank.job.schema import Forgetting
 from funnelrank.runs import upgrades
 from funnelrank.runs.documents import Format
 from funnelrank.runs.folder import RunFolder
 from funnelrank.storage import Location
 
-_FORMAT = Format(checksum_since=1)
+_FORMAT = Format(2, checksum_since=1)
 # This bounds the document, however long the chain of warm starts. A file has up to two fingerprints.
 _MAX_INHERITED_FINGERPRINTS = 2**19
 
@@ -24,6 +25,13 @@ class Lineage(Stored):
     """The fingerprints of the files that it trained on and of their rows, the newest run's first."""
     seen: dict[str, HashSketch] = Field(default_factory=dict)
     """The keys that it trained on, for the users' column and the items'."""
+
+    def a_period_later(self, forgetting: Forgetting | None) -> Self:
+        """Returns the lineage as a warm start takes it over: without the keys that the model forgets."""
+        if not forgetting:
+            return self
+        seen = {column: keys.a_period_later(forgetting) for column, keys in self.seen.items()}
+        return self.model_copy(update={"seen": seen})
 
     def merged_with_earlier(self, earlier: Self) -> Self:
         """Returns this run's lineage, joined with that of the run that it was warm-started from."""

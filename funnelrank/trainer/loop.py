@@ -14,6 +14,7 @@ import torch
 from funnelrank.checkpoint.warm_start import load_warm_start, named_axes
 from funnelrank.distributed.lockstep import LocalBatch, lockstep
 from funnelrank.distributed.workers import Workers
+from funnelrank.embeddings.shards import Shard
 from funnelrank.errors import Stopped
 from funnelrank.evaluation.constant import no_better_warning
 from funnelrank.network.lineage import LineageRecorder
@@ -24,6 +25,7 @@ from funnelrank.runs.checkpoints import Progress
 from funnelrank.stream.feed import FedBatch, Feed
 from funnelrank.stream.schedule import Schedule
 from funnelrank.trainer.health import MOST_DROPPED_IN_A_ROW
+from funnelrank.trainer.idle_times import IdleTimes
 from funnelrank.trainer.recorder import Recorder, recording
 from funnelrank.trainer.step import Stepper, matmul_precision
 from funnelrank.trainer.telemetry.diagnostics import cosines, gate_use
@@ -58,6 +60,7 @@ class _Loop:
         self._stepper = Stepper(network, self._last_step)
         self._tally = self._stepper.dense.tally
         self._validator = Validator(network, plan.valid) if plan.valid else None
+        self._idle_times = IdleTimes(plan.encoding, job.run.forgetting, workers)
         self._progress = self._load_or_initialise()
 
         self._lineage = LineageRecorder(plan, workers, is_resumed=recorder.saved is not None)
@@ -69,15 +72,20 @@ class _Loop:
         """Sets the weights from the last checkpoint, a warm start or the seed. Returns the progress so far."""
         network, recorder = self._network, self._recorder
         if recorder.saved:
-            recorder.restore(self._stepper.state)
+            recorder.restore(self._state)
         elif self._plan.warm_start:
-            load_warm_start(self._plan.warm_start, network.tables, network.ranker, self._stepper.state(), self._workers)
+            load_warm_start(self._plan.warm_start, network.tables, network.ranker, self._state(0), self._workers)
+            self._idle_times.add_period()
         else:
             network.tables.initialise()
         progress = replace(recorder.saved.progress) if recorder.saved else Progress()
         self._stepper.dense.number.fill_(progress.step)
         self._stepper.dense.optimizer.copy_from_ranker(weights_too=not recorder.saved)
         return progress
+
+    def _state(self, step: int) -> list[Shard]:
+        """Returns all that a checkpoint of this step holds."""
+        return [*self._stepper.state(step), *self._idle_times.shards]
 
     def run(self) -> dict[str, Any]:
         """Does the steps and the validation that are left, and returns the summary."""
@@ -144,6 +152,7 @@ class _Loop:
         wants_gram = self._every(self._job.train.log_every_steps * _LINES_BETWEEN_COSINES) and tasks > 1
         next_packed = following.batch.packed if following else None
         gram = self._stepper.step(self._progress.step, current.batch.packed, next_packed, wants_gram)
+        self._idle_times.note(current.batch.packed.batch)
         if self._epoch() == 1:  # later epochs read the same rows
             self._tally.add_orphans(current.counts[-tasks:])
             self._lineage.add(current.batch.keys)
@@ -237,9 +246,8 @@ class _Loop:
     def _save(self) -> None:
         with self._timed("checkpoints"), self._monitor.saving():
             self._lineage.store()
-            self._recorder.save(
-                self._progress, self._stepper.state(self._progress.step), named_axes(self._network.ranker)
-            )
+            self._idle_times.merge()
+            self._recorder.save(self._progress, self._state(self._progress.step), named_axes(self._network.ranker))
 
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Passes over a batch that is already encoded."""
 
 import numpy as np
-from numba import int32, int64, uint32
+from numba import int32, int64, uint8, uint32
 
 from funnelrank.features.kernels.compiling import kernel, reads, writes
 from funnelrank.features.kernels.keys import MISSING
@@ -24,6 +24,14 @@ def count_ids_by_shard(ids: np.ndarray, rows_in_a_shard: int, counts: np.ndarray
         shard = uint32(ids[index]) // rows_in_a_shard
         if ids[index] != MISSING and shard < counts.size:
             counts[shard] += 1
+
+
+@kernel(reads(int32), writes(uint8))
+def set_bits(ids: np.ndarray, bits: np.ndarray) -> None:
+    """Sets the bit of each id that is not MISSING. A byte's lowest bit is its first. The ids are not checked."""
+    for index in range(ids.size):
+        if ids[index] != MISSING:
+            bits[ids[index] >> 3] |= 1 << (ids[index] & 7)
 
 
 @kernel(reads(int32, 2), reads(uint32), writes(int32, 2))

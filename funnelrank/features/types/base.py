@@ -146,6 +146,13 @@ class FeatureType(Stored):
     def require_compatible(self, old: Self) -> None:
         """Raises `UserError` if a warm start cannot put this feature in the place of `old`."""
 
+    def renumbered(self, new_rows: Mapping[str, np.ndarray]) -> Self:
+        """Returns this feature for vocabularies whose rows have moved.
+
+        `new_rows` has, for each feature that reads one, the new number of each old row, or MISSING if it is gone.
+        """
+        return self
+
     def grown_from(self, old: Self) -> Self:
         """Returns this feature, which was fitted to a warm start's new data, with the `learnt` fields of `old`."""
         return self.model_copy(update={key: getattr(old, key) for key in self.learnt})

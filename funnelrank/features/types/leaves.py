@@ -8,7 +8,7 @@ import numpy as np
 
 from funnelrank.errors import UserError, listing
 from funnelrank.features.batch import Bags, Columns
-from funnelrank.features.forest import OBJECTIVES, Forest, import_xgboost, trees_of
+from funnelrank.features.forest import OBJECTIVES, Forest, import_xgboost, renumbered, trees_of
 from funnelrank.features.keymaps import MISSING, Table
 from funnelrank.features.types.base import (
     EmbeddedFeature,
@@ -95,6 +95,10 @@ class Leaves(EmbeddedFeature):
         ids = self._forest.leaves(_input_matrix(self.inputs, others))
         row_count, tree_count = ids.shape
         return Encoded(Bags(ids.ravel().astype(np.int32), np.full(row_count, tree_count)))
+
+    def renumbered(self, new_rows: Mapping[str, np.ndarray]) -> Self:
+        by_input = {index: new_rows[name] for index, name in enumerate(self.inputs) if name in new_rows}
+        return self.model_validate(self.model_dump() | {"booster": renumbered(self.booster, by_input)})
 
     def outgrows(self, old: Self, evidence: FitContext) -> bool:
         return self._node_count() > _MOST_GROWTH * old._node_count()
