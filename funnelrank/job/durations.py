@@ -4,7 +4,7 @@ import re
 from datetime import timedelta
 from typing import Annotated
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPELT_OUT = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hr": "h", "hour": "h", "day": "d", "week": "w"}
@@ -38,6 +38,7 @@ def format_duration(duration: timedelta) -> str:
 
 Duration = Annotated[
     timedelta,
-    BeforeValidator(_parse_duration, json_schema_input_type=str),
+    BeforeValidator(_parse_duration),
     PlainSerializer(format_duration, when_used="json"),
+    WithJsonSchema({"type": "string", "format": "time-span"}),  # the format `duration` would mean ISO 8601
 ]

@@ -37,7 +37,7 @@ def without_idle_keys(encoding: Encoding, checkpoint: SavedCheckpoint, forgettin
     }
     features = [feature.renumbered(new_rows) for feature in encoding.features]
     fields = {key: getattr(encoding, key) for key in Encoding.model_fields}  # a copy would keep the cached features
-    return Encoding(**fields | {"tables": tables, "features": features})
+    return Encoding.model_validate(fields | {"tables": tables, "features": features})
 
 
 def _without_idle_values(table: Vocabulary, idle: np.ndarray, limit: int) -> tuple[Vocabulary, np.ndarray]:

@@ -11,7 +11,7 @@ from funnelrank.job.syntax import inline
 from scripts.reference.markdown import link, split_default, table
 
 _NULL = {"type": "null"}
-_TYPE_NAMES = {"string": "text", "object": "mapping", "array": "list", "date-time": "date"}
+_TYPE_NAMES = {"string": "text", "object": "mapping", "array": "list", "date-time": "date", "time-span": "duration"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 

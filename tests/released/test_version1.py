@@ -59,8 +59,9 @@ def test_the_finished_run_takes_another_epoch():
     assert_as_then(predicted("finished"), "finished-after-a-third-epoch", 1e-4)
 
 
-def test_a_new_run_starts_warm_from_the_finished_one():
-    rates = ["train.optimizer.lr=1e-9", "embeddings.lr=1e-9"]
+@pytest.mark.parametrize("forget_after", ["null", "1h"])
+def test_a_new_run_starts_warm_from_the_finished_one(forget_after):
+    rates = ["train.optimizer.lr=1e-9", "embeddings.lr=1e-9", f"run.forget_after={forget_after}"]
     funnelrank.train("job.yaml", ["run.dir=next", "run.warm_start=finished", "train.epochs=1", *rates])
     Path("finished/fusion.json").unlink()
     warm, before = predicted("next"), predicted("finished")

@@ -63,8 +63,9 @@ def test_a_warm_start_stops_counting_a_fraction():
     assert "fractions" in decisions["price"]["reason"]
 
 
-def test_a_warm_start_keeps_the_runs_rule_for_text(monkeypatch):
+@pytest.mark.parametrize("forget_after", ["null", "1h"])
+def test_a_warm_start_keeps_the_runs_rule_for_text(monkeypatch, forget_after):
     monkeypatch.setattr("funnelrank.planning.fitting.counted._has_fractions", lambda *_: False)  # so nothing changes
-    rates = ["train.optimizer.lr=1e-9", "embeddings.lr=1e-9"]
+    rates = ["train.optimizer.lr=1e-9", "embeddings.lr=1e-9", f"run.forget_after={forget_after}"]
     funnelrank.train("job.yaml", ["run.dir=next", "run.warm_start=finished", "train.epochs=1", *rates])
     assert_as_then(predicted("next"), "finished", 1e-5)

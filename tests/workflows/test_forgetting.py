@@ -145,7 +145,13 @@ def test_three_workers_forget_as_one_does(chain):
     shardings = {"rows": ["embeddings.sharding=row_wise"], "tables": ["embeddings.sharding=table_wise"]}
     calls = {name: partial(funnelrank.train, job_of(chain, 3, name), keys) for name, keys in shardings.items()}
     calls["next"] = partial(funnelrank.train, job_of(chain, 0, "next", warm_start=str(chain / "rows")))
+    adagrad = ["embeddings.optimizer=adagrad"]
+    calls["columns"] = partial(
+        funnelrank.train, job_of(chain, 3, "columns"), [*adagrad, "embeddings.sharding=column_wise"]
+    )
     on_workers(3, calls)
+    funnelrank.train(job_of(chain, 3, "whole"), adagrad)
+    assert largest_difference(stored_tensors(chain / "columns"), stored_tensors(chain / "whole")) < 1e-3
     for name in shardings:
         assert encoding_of(chain / name) == encoding_of(chain / "run3")
         assert largest_difference(stored_tensors(chain / name), stored_tensors(chain / "run3")) < 1e-3
