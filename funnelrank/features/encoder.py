@@ -199,7 +199,8 @@ class Encoder:
                 numbers[index + task_count] = targets.joint
                 numbers[index + 2 * task_count] = targets.orphan
         numbers[-1] = weight
-        return Batch(encoding.singles, task_count, ids, numbers, matrices.lists, self._read_extras(rows))
+        source = rows if self.serving else None
+        return Batch(encoding.singles, task_count, ids, numbers, matrices.lists, self._read_extras(rows), source)
 
     def _read_extras(self, rows: Columns) -> dict[str, pa.Array]:
         """Returns the batch's `extras`: the columns that no model reads."""

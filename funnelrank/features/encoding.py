@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from funnelrank.features.counts import Counts
+from funnelrank.features.distribution import Distribution
 from funnelrank.features.keymaps import Table
 from funnelrank.features.stored import Stored
 from funnelrank.features.types.base import TYPES, EmbeddedFeature, FeatureType, value_columns
@@ -41,6 +42,8 @@ class Encoding(Stored):
     """The share of all rows on which each task is known not to have happened."""
     shares: dict[str, CoverageShares] = Field(default_factory=dict)
     """By feature, in the sample that was fitted to."""
+    distributions: dict[str, Distribution] = Field(default_factory=dict)
+    """For each number that a request supplies, and that had a value in that sample."""
     counts: Counts = Field(default_factory=Counts)
 
     @cached_property

@@ -21,6 +21,7 @@ from funnelrank.features.coverage import COUNTS, Coverage
 from funnelrank.features.encoding import CoverageShares
 from funnelrank.scorer.model import ServedModel
 from funnelrank.scorer.scorer import Observer
+from funnelrank.server.drift import DRIFT_METRICS, DriftSampler
 from funnelrank.server.stage import Reason
 
 PREFIX = "funnelrank_serving_"
@@ -41,6 +42,7 @@ METRICS = {
     "feature_unknown_ratio": ("feature", "The share of values not in the vocabulary, since the server started."),
     "feature_training_missing_ratio": ("feature", "The share of training rows with no value."),
     "feature_training_unknown_ratio": ("feature", "The share of training values not in the vocabulary."),
+    **DRIFT_METRICS,
     "bundle_info": ("bundle", "Always 1. The label is the id of the bundle being served."),
     "bundle_age_seconds": ("", "The time since the bundle being served was exported."),
     "bundle_refused": ("reason", "1 while the bundle's folder holds a bundle that the server has rejected."),
@@ -71,6 +73,7 @@ class ServerMetrics:
         # A request adds one array here. Incrementing a counter for each feature would take as long as scoring.
         self._pending: dict[tuple[SeriesKey | None, ...], np.ndarray] = {}
         self._lock = threading.Lock()
+        self._drift = DriftSampler()
 
     def record_request(self, status: int, seconds: float) -> None:
         self._counters["requests_total"].labels(status).inc()
@@ -81,8 +84,10 @@ class ServerMetrics:
         """Returns a `Scorer`'s callback, which tallies each batch's features and predictions until the next `flush`."""
         coverage = Coverage(model.description.encoding)
         keys = _series_keys(coverage, model.schema.names)
+        distributions = model.description.encoding.distributions
 
         def observe(batch: Batch, outputs: list[np.ndarray]) -> None:
+            self._drift.offer(distributions, batch.source)
             values = np.array(outputs, np.float64)  # [outputs, rows]
             rows = np.full(len(values), len(batch))
             positive_sums = np.maximum(values, 0).sum(1)
@@ -95,6 +100,8 @@ class ServerMetrics:
 
     def flush(self) -> None:
         """Adds the pending tallies to the counters, where other workers can read them."""
+        for name, feature, amount in self._drift.take_tallies():
+            self._counters[name].labels(feature).inc(amount)
         with self._lock:
             for keys, amounts in self._pending.items():
                 for key, amount in zip(keys, amounts.tolist(), strict=True):
@@ -162,6 +169,8 @@ def _means_since_start(counters: list[Metric]) -> dict[str, Mapping[str, float |
         "prediction_mean": {output: mean - negative_means[output] for output, mean in positive_means.items()},
         "feature_missing_ratio": ratios("feature_missing_total", "feature_rows_total"),
         "feature_unknown_ratio": ratios("feature_unknown_total", "feature_values_total"),
+        "number_rank_mean": ratios("number_rank_sum_total", "number_values_total"),
+        "number_outlying_ratio": ratios("number_outlying_total", "number_values_total"),
     }
 
 

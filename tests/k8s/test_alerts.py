@@ -23,6 +23,13 @@ def half_of(part, whole, in_training):
     return {f'serving_feature_{name}{{job="a",feature="age"}}': values for name, values in series.items()}
 
 
+def outlying(by_pod):
+    """Each pod's outlying values and all its values."""
+    series = 'serving_number_%s_total{job="a",feature="age",pod="%s"}'
+    kinds = ("outlying", "values")
+    return {series % (kind, pod): by_pod[pod][index] for pod in by_pod for index, kind in enumerate(kinds)}
+
+
 # For each alert and story: the series, the minute to look at, and the labels that it fires with, if it does.
 CASES = {
     "RunStalled": {
@@ -101,6 +108,18 @@ CASES = {
     "ServingFeatureUnknown": {
         "more than in training": (half_of("unknown", "values", 0), 25, f'{JOB},feature="age"'),
         "always a long tail": (half_of("unknown", "values", 0.4), 25, None),
+    },
+    "ServingNumberOutlying": {
+        "seconds since minute 40": (outlying({1: ("0x39 0+720x30", "0+1000x70")}), 60, f'{JOB},feature="age"'),
+        "on one of two pods": (
+            outlying({1: ("0+990x60", "0+1000x60"), 2: ("0x60", "0+1000x60")}),
+            60,
+            f'{JOB},feature="age"',
+        ),
+        "a long tail": (outlying({1: ("0+70x60", "0+1000x60")}), 60, None),
+        "one odd user at night": (outlying({1: ("0+10x60", "0+10x60")}), 60, None),
+        "mended by a new bundle": (outlying({1: ("0+1000x40 40000x40", "0+1000x80")}), 70, None),
+        "a restart": (outlying({1: ("900+10x40 0+10x30", "90000+1000x40 0+1000x30")}), 60, None),
     },
 }
 

@@ -21,7 +21,8 @@ def test_the_dashboards_row_and_the_alerts_read_what_a_server_gives_and_the_manu
 
         def has_rates():
             server.call("/score", {"candidates": held_out[0][:20].to_pylist()})
-            return scraper.query(f"min(rate({PREFIX}feature_rows_total[1m])) > 0")
+            counters = ("feature_rows_total", "number_values_total")
+            return all(scraper.query(f"min(rate({PREFIX}{name}[1m])) > 0") for name in counters)
 
         server.until(has_rates)
         assert queries and series

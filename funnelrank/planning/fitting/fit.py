@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import pyarrow as pa
 
 from funnelrank.features.coverage import shares_of
+from funnelrank.features.distribution import Distribution
 from funnelrank.features.encoding import Encoding
 from funnelrank.features.keymaps import Direct, Table
 from funnelrank.features.types.base import TYPES, EmbeddedFeature, FeatureColumn, FitContext
+from funnelrank.features.types.number import Number
 from funnelrank.job.schema import Job
 from funnelrank.planning.encoded_samples import EncodedSamples, encode_samples
 from funnelrank.planning.feature_set import FeatureSet
@@ -47,7 +50,8 @@ def fit_features(features: FeatureSet, sample: Sample, vocabularies: Mapping[str
             fitted = fit_hashed(table, counts)
         tables[table.name] = growth.grown_table(features.source, table, fitted, counts) if features.source else fitted
     context = FitContext(features.job, sample.manifest, values, tables)
-    return _with_features(features.columns, context, features.source)
+    encoding = _with_features(features.columns, context, features.source)
+    return encoding.model_copy(update={"distributions": _fit_distributions(encoding, values)})
 
 
 def fit_to_labels(
@@ -73,9 +77,21 @@ def fit_to_labels(
         "label_means": label_means,
         "negative_shares": negative_shares(job, samples.train),
         "shares": shares_of(plain, samples.train),
+        "distributions": plain.distributions,
         "counts": fit_counts(job, encoding, decisions, samples, source),
     }
     return encoding.model_copy(update=fitted), decisions
+
+
+def _fit_distributions(encoding: Encoding, values: Mapping[str, pa.ChunkedArray]) -> dict[str, Distribution]:
+    distributions = {}
+    for feature in encoding.features:
+        if isinstance(feature, Number) and feature.served is None:
+            numbers = values[feature.name].to_numpy()
+            numbers = numbers[np.isfinite(numbers)]
+            if len(numbers):
+                distributions[feature.name] = Distribution.of(numbers, feature.range)
+    return distributions
 
 
 def _sampled_values(column: FeatureColumn, features: FeatureSet, sample: Sample) -> pa.ChunkedArray:

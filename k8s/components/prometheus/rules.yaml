@@ -168,3 +168,15 @@ spec:
           annotations:
             summary: "{{ $value | humanizePercentage }} of the values of {{ $labels.feature }} in {{ $labels.job }} are unknown."
             action: Check that requests spell the feature's values as the training logs do.
+
+        # The mean rank cannot be the test: at any one time, a number such as the hour is far from its middle.
+        - alert: FunnelrankServingNumberOutlying
+          expr: |
+            sum by (job, feature) (increase(funnelrank_serving_number_outlying_total[30m]))
+            / (sum by (job, feature) (increase(funnelrank_serving_number_values_total[30m])) > 1000)
+            > 0.2
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the values of {{ $labels.feature }} in {{ $labels.job }} lie far outside training's."
+            action: Check that requests give the number in the unit of the training logs. If they do, train on newer logs.
