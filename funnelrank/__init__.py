@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from funnelrank.workflows.importance import importance
     from funnelrank.workflows.init import init
     from funnelrank.workflows.list_runs import list_runs
+    from funnelrank.workflows.load_state import load_state
     from funnelrank.workflows.plan import plan
     from funnelrank.workflows.predict import predict
     from funnelrank.workflows.prepare import prepare
@@ -51,6 +52,7 @@ __all__ = [
     "importance",
     "init",
     "list_runs",
+    "load_state",
     "plan",
     "predict",
     "prepare",

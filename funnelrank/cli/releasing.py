@@ -153,12 +153,78 @@ def serve(
             "--wait", help="Start even if there is no valid bundle yet. `/readyz` returns 503 until there is."
         ),
     ] = False,
+    state: Annotated[
+        str | None,
+        typer.Option(
+            "--state",
+            metavar="STATE",
+            help="Serve from ids, with the folder `state` that `prepare` wrote, or with the URL of a store that "
+            "`state load` has filled. Default: `FUNNELRANK_STATE`, if it is set.",
+        ),
+    ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="The file that keeps a state's folder and the posted rows. "
+            "Default: the folder's own file in `~/.local/state/funnelrank`.",
+        ),
+    ] = None,
+    events_token_file: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="A file with the bearer token for `/events`. Default: the token in `FUNNELRANK_EVENTS_TOKEN`.",
+        ),
+    ] = None,
 ) -> None:
     """Serve a bundle over HTTP.
 
     Send requests to `POST /score`. When `export` replaces the bundle, the server loads the new one without a restart.
-    On SIGTERM or Ctrl-C it finishes its requests and exits with 0. It needs the `serve` extra.
+    With `--state`, a request needs only ids, and `POST /events` takes what has happened. On SIGTERM or Ctrl-C it
+    finishes its requests and exits with 0. It needs the `serve` extra.
     """
     funnelrank.serve(
-        bundle, host=host, port=port, workers=workers, token_file=token_file, no_token=no_token, poll=poll, wait=wait
+        bundle,
+        host=host,
+        port=port,
+        workers=workers,
+        token_file=token_file,
+        no_token=no_token,
+        poll=poll,
+        wait=wait,
+        state=state,
+        store=store,
+        events_token_file=events_token_file,
     )
+
+
+@command(app, "state load logs/state redis://valkey:6379/0")
+def state(
+    action: Annotated[Literal["load"], typer.Argument(metavar="load", help="What to do. There is only `load`.")],
+    folder: Annotated[str, typer.Argument(metavar="STATE", help="The folder `state` that `prepare` wrote.")],
+    store: Annotated[
+        str,
+        typer.Argument(
+            metavar="STORE",
+            envvar="FUNNELRANK_STATE",
+            help="The URL of a Valkey or Redis database, or an embedded store's file. If it is left out, "
+            "`FUNNELRANK_STATE` has it, which keeps a password off the command line.",
+        ),
+    ],
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Replace even the state of another folder or recipe, or a later one."),
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Load a prepared state into a store for many servers.
+
+    Run it after each `prepare`. The store's servers go on meanwhile, and switch to the new state at once. Rows that
+    were posted, and that the state lacks, are kept. It needs the `serve` extra.
+    """
+    print_result(funnelrank.load_state(folder, store, force=force), _print_loaded, as_json=json)
+
+
+def _print_loaded(result: Mapping[str, Any]) -> None:
+    print_line(f"{result['store']} has the state that ends at {result['end']}, and {result['kept']:,} posted rows.")

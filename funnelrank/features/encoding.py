@@ -2,7 +2,7 @@
 
 from functools import cached_property, reduce
 from operator import or_
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -42,6 +42,8 @@ class Encoding(Stored):
     shares: dict[str, CoverageShares] = Field(default_factory=dict)
     """By feature, in the sample that was fitted to."""
     counts: Counts = Field(default_factory=Counts)
+    definitions: dict[str, Any] | None = None
+    """Of the recipe that prepared the training data. Only a state with the same ones can serve the model."""
 
     @cached_property
     def looked_up(self) -> list[EmbeddedFeature]:

@@ -1,6 +1,9 @@
 """What each column of a log is for. `prepare` stores that in the metadata of its Arrow field, and `init` reads it."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 import pyarrow as pa
 from pydantic import BaseModel, ValidationError
@@ -9,6 +12,7 @@ from funnelrank.errors import UserError
 from funnelrank.parquet.manifest import Manifest
 
 _KEY = b"funnelrank.role"
+_DEFINITIONS = b"funnelrank.definitions"
 
 
 class ColumnRole(BaseModel, frozen=True):
@@ -36,6 +40,26 @@ def with_roles(schema: pa.Schema, roles: Mapping[str, ColumnRole]) -> pa.Schema:
         role = roles.get(field.name)
         fields.append(field.with_metadata({_KEY: role.model_dump_json(exclude_none=True)}) if role else field)
     return pa.schema(fields)
+
+
+def with_definitions(schema: pa.Schema, column: str, definitions: Mapping[str, Any]) -> pa.Schema:
+    """Returns the schema with the recipe's definitions on one column. A schema's own metadata is more often lost."""
+    index = schema.get_field_index(column)
+    field = schema.field(index)
+    return schema.set(index, field.with_metadata({**field.metadata, _DEFINITIONS: json.dumps(definitions)}))
+
+
+def stored_definitions(manifest: Manifest) -> dict[str, Any] | None:
+    """Returns the definitions of the recipe that made the files, or None unless one recipe made them all."""
+    found = [_definitions_in(schema) for schema in manifest.schemas.values()]
+    return found[0] if found and all(definitions == found[0] for definitions in found) else None
+
+
+def _definitions_in(schema: pa.Schema) -> dict[str, Any] | None:
+    for field in schema:
+        with suppress(KeyError, TypeError, ValueError):
+            return dict(json.loads(field.metadata[_DEFINITIONS]))
+    return None
 
 
 def stored_roles(manifest: Manifest) -> dict[str, ColumnRole]:

@@ -7,7 +7,7 @@ is decided in `make_plan`, and is stored with the run as a part of its job, its 
 from collections.abc import Iterator, Mapping
 
 from funnelrank.job.schema import Job
-from funnelrank.parquet.roles import ColumnRole, stored_roles
+from funnelrank.parquet.roles import ColumnRole, stored_definitions, stored_roles
 from funnelrank.planning.checks import features, footers, funnel, rates, tables
 from funnelrank.planning.checks.leaks import find_leaks
 from funnelrank.planning.encoded_samples import EncodedSamples, encode_samples
@@ -54,6 +54,7 @@ def make_plan(scan: Scan, profile: Profile) -> tuple[Plan | None, list[Finding]]
         findings += find_leaks(job, plain, samples.train)
         source = profile.features.source
         encoding, decisions = fit_to_labels(job, samples, label_means, source)
+        encoding = encoding.model_copy(update={"definitions": stored_definitions(scan.train)})
         findings += tables.large_tables(encoding)
         warm_start = plan_warm_start(job, encoding, scan.train, source) if source else None
         order = choose_order(job, encoding, profile, decisions)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from funnelrank.errors import UserError
 from funnelrank.recipe.computed import ComputedColumns
-from funnelrank.recipe.database import scratch_database
+from funnelrank.recipe.connection import scratch_database
 from funnelrank.recipe.layout import Boundaries, LogLayout, SettledDay, settled_days
 from funnelrank.recipe.loading import list_table
 from funnelrank.recipe.output import StagedOutput, drafting, finish_interrupted, require_replaceable
@@ -79,7 +79,7 @@ def _build(
         )
         settled = settled_days(out, layout, past.log, past.settled_before) if past else []
         log, boundaries = with_parts(db, log, recipe.split, bool(recipe.time), settled)
-        rows = LogRows(in_order(db, log), followed.histories, computed, followed.roles)
+        rows = LogRows(in_order(db, log), followed.histories, computed, followed.roles, definitions_of(recipe))
         schema = rows.schema(db)
         if past:
             _require_same_log(out, past, schema, layout)
@@ -90,7 +90,7 @@ def _build(
     return {
         "out": recipe.out,
         "parts": describe_parts(files, layout.outcomes),
-        "joins": followed.joins,
+        "joins": [join.summary for join in followed.joins],
         "outcomes": {name: outcome.summary for name, outcome in followed.outcomes.items()},
         "labels": followed.labels,
         "continued_from": past.settled_before.date().isoformat() if past else None,
@@ -148,7 +148,9 @@ def _write(
         columns=_column_types(schema),
         ranked=computed.ranked,
         event_precision=precision.unit.total_seconds(),
-        precisions={name: outcome.precision.unit.total_seconds() for name, outcome in followed.outcomes.items()},
+        precisions={name: outcome.precision for name, outcome in followed.outcomes.items()},
+        history_precisions={history.name: history.precision for history in followed.histories},
+        joins=[join.stored for join in followed.joins],
         **asdict(horizon),
         tables=writer.tables(followed.tables),
         counters=[stored for _, stored in counted],

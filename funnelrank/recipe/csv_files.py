@@ -9,7 +9,8 @@ from typing import Any
 
 from funnelrank.errors import UserError
 from funnelrank.parquet.files.text_files import Header, find_header, lines_of
-from funnelrank.recipe.database import BadFile, Database, InputFile, SqlColumn, SqlTable, folder_values
+from funnelrank.recipe.connection import BadFile
+from funnelrank.recipe.database import Database, InputFile, SqlColumn, SqlTable, folder_values
 from funnelrank.storage import Location
 
 _READ_CSV = (

@@ -2,35 +2,28 @@
 
 Its tables and columns are called t1, c2 and so on, and values are passed as parameters. So nothing that a recipe or a
 file says becomes SQL. The columns get their own names back as they are written.
+
+This module does not import DuckDB, so a server can import the features, whose offline forms use it.
 """
 
-import re
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from funnelrank.cores import usable_cores
-from funnelrank.errors import Error, UserError, did_you_mean
+from funnelrank.errors import UserError, did_you_mean
 from funnelrank.parquet.files.partitions import Partition, partition_of
 from funnelrank.parquet.tables.snapshot import Snapshot
 from funnelrank.storage import Location
-from funnelrank.storage.scratch import scratch_folder
 
-# DuckDB gets only as many threads as can each have this much memory.
-_BYTES_FOR_A_THREAD = 250 * 10**6
-# What Python and Arrow need.
-_BYTES_BESIDE_DUCKDB = 500 * 10**6
+if TYPE_CHECKING:
+    import duckdb
+
 _NUMERIC_TYPES = ("INT", "FLOAT", "DOUBLE", "DECIMAL")
-# What DuckDB raises for input that it cannot read.
-BadFile = (duckdb.InvalidInputException, duckdb.BinderException, duckdb.ConversionException)
 
 
 def folded(name: str) -> str:
@@ -42,10 +35,6 @@ def folder_values(file: Location, own_columns: Iterable[str]) -> Partition:
     """Returns the `key=value` pairs in the file's path. A column of the file itself wins over its folder's value."""
     own = {folded(name) for name in own_columns}
     return {key: value for key, value in partition_of(file.parent.path).items() if key not in own}
-
-
-def is_full_disk(error: Exception) -> bool:
-    return bool(re.search("No space left|Disk quota exceeded|File too large|Could not write", str(error)))
 
 
 @dataclass(frozen=True)
@@ -121,7 +110,7 @@ class SqlTable:
 class Database:
     """Runs queries on a DuckDB connection. `folder` holds the database and any other scratch files."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    def __init__(self, connection: "duckdb.DuckDBPyConnection", folder: Path) -> None:
         self._connection = connection
         self._numbers = count(1)
         self.folder = folder
@@ -182,55 +171,10 @@ class Database:
         columns = tuple(SqlColumn(name, sql, types[sql]) for name, sql in names if sql in types)
         return replace(table, sql=stored, columns=columns, source=None)
 
-    def _execute(self, query: str, values: dict[str, object]) -> duckdb.DuckDBPyConnection:
+    def _execute(self, query: str, values: dict[str, object]) -> "duckdb.DuckDBPyConnection":
         return self._connection.execute(*self._parse(query, values))
 
-    def _parse(self, query: str, values: dict[str, object]) -> tuple[duckdb.Statement, dict[str, object]]:
+    def _parse(self, query: str, values: dict[str, object]) -> tuple["duckdb.Statement", dict[str, object]]:
         """Returns the query's one statement, and the values that it uses."""
         (statement,) = self._connection.extract_statements(query)
         return statement, {name: values[name] for name in statement.named_parameters}
-
-
-@contextmanager
-def scratch_database(memory: int | None) -> Iterator[Database]:
-    """Gives a database in TMPDIR, and explains a full disk or full memory. `memory` is for the whole process."""
-    try:
-        with scratch_folder("funnelrank-prepare-", "database") as folder, _connect(folder, memory) as connection:
-            yield Database(connection, folder)
-    except UserError:
-        raise
-    except (duckdb.Error, OSError, Error) as error:
-        cause = str(error).splitlines()[0].rstrip(".")
-        folder_name = tempfile.gettempdir()
-        cure = f"If the disk that holds {folder_name} is full, free some space or set TMPDIR to a larger disk."
-        if is_full_disk(error):
-            raise Error(f"{cause}. {cure}") from error
-        if isinstance(error, duckdb.OutOfMemoryException | duckdb.IOException | duckdb.FatalException | OSError):
-            raise Error(f"{cause}. If memory ran out, raise `memory` in the recipe. {cure}") from error
-        raise
-
-
-def _connect(folder: Path, memory: int | None) -> duckdb.DuckDBPyConnection:
-    """Opens the database with a limit on its memory and threads.
-
-    DuckDB gets half of the memory that Python and Arrow leave, since it overshoots.
-    """
-    settings: dict[str, Any] = {
-        "autoinstall_known_extensions": False,
-        "autoload_known_extensions": False,
-        "python_enable_replacements": False,
-        "enable_external_file_cache": False,
-    }
-    connection = duckdb.connect(folder / "database" / "scratch.duckdb", config=settings)
-    # DuckDB's own default is 80% of the machine's memory, or of the container's.
-    default_limit, threads = connection.execute(
-        "SELECT parse_formatted_bytes(current_setting('memory_limit')), current_setting('threads')"
-    ).fetchall()[0]
-    process_bytes = int(memory or default_limit / 0.8)
-    limit = max(process_bytes - _BYTES_BESIDE_DUCKDB, 2 * _BYTES_FOR_A_THREAD) // 2
-    connection.execute("SET memory_limit = ?", [f"{limit}B"])
-    connection.execute("SET threads = ?", [min(threads, usable_cores(), limit // _BYTES_FOR_A_THREAD)])
-    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; PRAGMA disable_checkpoint_on_shutdown")
-    # Text from CSV files is read only a few times, so searching it for common substrings does not pay.
-    connection.execute("SET disabled_compression_methods = 'fsst'")
-    return connection

@@ -1,13 +1,20 @@
-"""Builds the SQL conditions that filter rows, and that match the rows of two tables."""
+"""Builds the conditions that filter rows, and that match the rows of two tables: as SQL, and for posted rows."""
 
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
 
 from funnelrank.errors import UserError
-from funnelrank.recipe.database import Database, SqlColumn, SqlTable
+from funnelrank.recipe.database import Database, SqlColumn, SqlTable, folded
+from funnelrank.recipe.state.value_types import ValueType
 
 _COMPARISON = re.compile(r"(.+?)\s*(>=|<=|!=|==|=|>|<)\s*(.+)", re.DOTALL)
 _BOOLEANS = {"true": 1, "false": 0}
+_OPERATORS = {">=": operator.ge, "<=": operator.le, "!=": operator.ne, ">": operator.gt, "<": operator.lt}
+_QUOTED = r"""^(['"])(.*)\1$"""
 
 
 def tested_column(table: SqlTable, text: str) -> str:
@@ -19,16 +26,16 @@ def tested_column(table: SqlTable, text: str) -> str:
 def condition_sql(table: SqlTable, text: str, recipe_key: str) -> tuple[str, object]:
     """Turns `COLUMN` or `COLUMN>=VALUE` into a SQL expression, and the value of its parameter `$compared`."""
     parts = None if table.find(text) else _COMPARISON.fullmatch(text)
-    name, operator, value = parts.groups() if parts else (text, ">", "0")
+    name, sign, value = parts.groups() if parts else (text, ">", "0")
     column = table.column(name, recipe_key)
     if not column.is_number and column.type != "BOOLEAN":
-        if operator not in ("=", "==", "!="):
+        if sign not in ("=", "==", "!="):
             raise UserError(
                 f'{recipe_key}: column "{name}" is not numeric, so it must be compared with a value, as in '
                 f"{name}=VALUE."
             )
-        unquoted = re.sub(r"""^(['"])(.*)\1$""", r"\2", value)
-        return f"{column.sql}::VARCHAR {operator} $compared", unquoted
+        unquoted = re.sub(_QUOTED, r"\2", value)
+        return f"{column.sql}::VARCHAR {sign} $compared", unquoted
     try:
         number = _BOOLEANS[value.lower()] if value.lower() in _BOOLEANS else float(value)
     except ValueError:
@@ -36,8 +43,40 @@ def condition_sql(table: SqlTable, text: str, recipe_key: str) -> tuple[str, obj
     # A FLOAT's 0.1 is not a DOUBLE's, and DuckDB takes NaN to be above every number.
     kind = "FLOAT" if column.type == "FLOAT" else "DOUBLE"
     if "INT" in column.type and re.fullmatch(r"-?[0-9]{1,30}", value):
-        return f"{column.sql} {operator} $compared::HUGEINT", value
-    return f"nullif({column.sql}::{kind}, 'NaN') {operator} $compared::{kind}", number
+        return f"{column.sql} {sign} $compared::HUGEINT", value
+    return f"nullif({column.sql}::{kind}, 'NaN') {sign} $compared::{kind}", number
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Tests posted values as `condition_sql` tests a table's."""
+
+    column: str
+    sign: str
+    compared: str
+
+    @classmethod
+    def parse(cls, text: str, columns: Collection[str]) -> Self:
+        """Returns the condition on one of the `columns`, whose names are folded."""
+        parts = None if folded(text) in columns else _COMPARISON.fullmatch(text)
+        name, sign, compared = parts.groups() if parts else (text, ">", "0")
+        return cls(folded(name), sign, compared)
+
+    @property
+    def number(self) -> int | float | None:
+        """The compared value, if it is a number."""
+        for number_type in (int, float):
+            with suppress(ValueError):
+                return number_type(self.compared)
+        return _BOOLEANS.get(self.compared.lower())
+
+    def test(self, values: list[Any], value_type: ValueType) -> list[bool | None]:
+        """Returns whether each value meets the condition. A null gives None."""
+        compared: Any = re.sub(_QUOTED, r"\2", self.compared) if value_type.kind == "text" else self.number
+        if value_type.kind == "number":
+            (compared,) = value_type.parse([compared])
+        meets = _OPERATORS.get(self.sign, operator.eq)
+        return [None if value is None else meets(value, compared) for value in values]
 
 
 def key_pairs(
@@ -66,6 +105,12 @@ def as_text(column: SqlColumn) -> str:
     if column.type == "DATE":
         return f"{column.sql}::TIMESTAMP::VARCHAR"
     return rf"regexp_replace({text}, '\.0+$', '')" if column.is_number and "INT" not in column.type else text
+
+
+def ids_as_text(values: list[Any]) -> list[str | None]:
+    """Returns what `as_text` gives for posted numbers or text."""
+    whole = (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
+    return [None if value is None else str(value) for value in whole]
 
 
 def _refuse_lost_zeros(

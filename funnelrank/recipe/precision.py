@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from funnelrank.recipe.database import Database, SqlTable
 from funnelrank.recipe.sections import Files
@@ -17,6 +18,8 @@ _DECIMAL_UNITS = [10**digits for digits in range(7)]
 _ENOUGH_TIMES = 20
 _ENOUGH_WHOLE_SECONDS = 5
 _NEARLY_ALL = 0.99
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_YEAR_9000 = 7030 * 365 * _DAY  # a time near the last that Python has cannot change its zone
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,15 @@ class Precision:
         if self.zone and unit == _DAY:
             return f"timezone($zone, {local} + {rest})::TIMESTAMP"
         return f"({time} + {rest})"
+
+    def last_instant(self, time: int) -> int:
+        """Returns what `latest` does, for one time in microseconds since 1970."""
+        unit = self.unit // MICROSECOND
+        if not self.zone or not 0 <= time < _YEAR_9000:
+            return time + unit - 1 - time % unit
+        local = (_EPOCH + time * MICROSECOND).astimezone(ZoneInfo(self.zone))
+        rest = unit - 1 - (local.replace(tzinfo=UTC) - _EPOCH) // MICROSECOND % unit
+        return (local + rest * MICROSECOND - _EPOCH) // MICROSECOND if unit == _DAY else time + rest
 
 
 def coarser(first: Precision, second: Precision) -> Precision:

@@ -7,12 +7,12 @@ place in the files, `event`, the id of the loaded row that it came from, and `ti
 import logging
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 from funnelrank.parquet.roles import ColumnRole
 from funnelrank.recipe.database import Database, SqlColumn, SqlTable
+from funnelrank.recipe.features.clock import clock_sql
 from funnelrank.recipe.features.history import HistoryLists, add_history
-from funnelrank.recipe.features.join import join_table, require_times
+from funnelrank.recipe.features.join import JoinedTable, join_table, require_times
 from funnelrank.recipe.features.outcome import OutcomeLabels, Timeline, add_outcome
 from funnelrank.recipe.features.own_outcome import add_own_outcomes
 from funnelrank.recipe.loading import ColumnNeeds
@@ -36,7 +36,7 @@ class FollowedRecipe:
 
     log: SqlTable
     tables: Tables
-    joins: list[dict[str, Any]]
+    joins: list[JoinedTable]
     outcomes: dict[str, OutcomeLabels]
     request: list[SqlColumn]
     histories: list[HistoryLists]
@@ -79,8 +79,8 @@ def _suggested_labels(recipe: Recipe, outcomes: dict[str, OutcomeLabels]) -> lis
     return [text for text in conditions if not re.search("[<!]|>[^=]|==", text)]
 
 
-def _with_joins(sources: Sources, log: SqlTable, tables: Tables) -> tuple[SqlTable, list[dict[str, Any]]]:
-    """Returns the log with every joined table's columns, and a summary of each join."""
+def _with_joins(sources: Sources, log: SqlTable, tables: Tables) -> tuple[SqlTable, list[JoinedTable]]:
+    """Returns the log with every joined table's columns, and a description of each join."""
     db, recipe = sources.db, sources.recipe
     joins = []
     for index, join in enumerate(recipe.join):
@@ -93,8 +93,8 @@ def _with_joins(sources: Sources, log: SqlTable, tables: Tables) -> tuple[SqlTab
             since = table.column(join.as_of, f"{key}.as_of")
             table = without_repeats(db, table, since, join.table, f"{key}.table", counts_matter=False)
         tables[f"{key}.table"] = table
-        log, summary = join_table(db, log, table, join, key)
-        joins.append(summary)
+        log, joined = join_table(db, log, table, join, key)
+        joins.append(joined)
     return log, joins
 
 
@@ -180,13 +180,8 @@ def _load_events(sources: Sources, tables: Tables) -> SqlTable:
     day = events.find("dt")
     if day and day != time and _is_date_of(db, events, day.sql, time.sql):
         events = replace(events, columns=tuple(column for column in events.columns if column != day))
-    hour = SqlColumn(events.free_name("hour", "event"), db.unique_name("c"), "TINYINT")
-    weekday = SqlColumn(events.free_name("weekday", "event"), db.unique_name("c"), "TINYINT")
-    return events.derived(
-        f"SELECT {numbered}, {time.sql} AS time, hour(time)::TINYINT AS {hour.sql}, "
-        f"isodow(time)::TINYINT AS {weekday.sql} FROM {events.sql}",
-        [hour, weekday],
-    )
+    selected, added = clock_sql(db, events)
+    return events.derived(f"SELECT {numbered}, {time.sql} AS time, {selected} FROM {events.sql}", added)
 
 
 def _is_date_of(db: Database, events: SqlTable, day: str, time: str) -> bool:

@@ -5,7 +5,7 @@ A reading is a SQL expression that gives a TIMESTAMP, or null where it cannot. I
 
 from funnelrank.errors import UserError
 from funnelrank.recipe import time_formats as formats
-from funnelrank.recipe.database import BadFile, Database, SqlColumn, SqlTable
+from funnelrank.recipe.database import Database, SqlColumn, SqlTable
 from funnelrank.recipe.sections import Files
 
 
@@ -69,6 +69,8 @@ def _candidate_readings(db: Database, column: SqlColumn, zone: str, time_format:
     if time_format in formats.UNITS:
         return [_count_reading(column.sql, formats.UNITS[time_format], zone)]
     if time_format:
+        from funnelrank.recipe.connection import BadFile  # a server imports this module, and has no DuckDB
+
         try:
             db.rows("SELECT try_strptime('', $time_format)", time_format=time_format)
         except BadFile as error:

@@ -11,16 +11,8 @@ import duckdb
 from pyarrow import fs
 
 from funnelrank.errors import UserError
-from funnelrank.recipe.database import (
-    BadFile,
-    Database,
-    InputFile,
-    SqlColumn,
-    SqlTable,
-    folded,
-    folder_values,
-    is_full_disk,
-)
+from funnelrank.recipe.connection import BadFile, is_full_disk
+from funnelrank.recipe.database import Database, InputFile, SqlColumn, SqlTable, folded, folder_values
 from funnelrank.storage import Location
 
 _READERS = {

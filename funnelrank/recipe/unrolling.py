@@ -1,5 +1,6 @@
 """Turns events that have one row for each request into one row for each item."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from funnelrank.errors import UserError
@@ -7,6 +8,7 @@ from funnelrank.recipe.database import Database, SqlColumn, SqlTable
 from funnelrank.recipe.matching import tested_column
 from funnelrank.recipe.recipe import USUAL_REQUEST, Recipe
 from funnelrank.recipe.sections import Item
+from funnelrank.recipe.state.value_types import Rows
 
 # The types that the items of delimited text may have, each with the pattern that all of them must match.
 _WHOLE = {"BIGINT": r"-?(0|[1-9]\d{0,17})"}
@@ -63,6 +65,28 @@ def unrolled(db: Database, events: SqlTable, recipe: Recipe, item: Item) -> SqlT
     if not db.first(f"SELECT 1 FROM {items.sql}"):
         raise UserError(f'{events.origin}: every list in column "{shown.name}" is empty. Check the export.')
     return items
+
+
+def unrolled_rows(events: Rows, shown: str, parallel: Collection[str]) -> Rows:
+    """Returns what `unrolled` makes of posted events. The items keep the name of their list.
+
+    A parallel list of one value has it for every item.
+    """
+    places = [
+        (event, index)
+        for event, items in enumerate(events[shown])
+        for index, item in enumerate(items or ())
+        if item is not None
+    ]
+    rows = {}
+    for name, values in events.items():
+        if name == shown or name in parallel:
+            rows[name] = [
+                values[event][index % len(values[event])] if values[event] else None for event, index in places
+            ]
+        else:
+            rows[name] = [values[event] for event, _ in places]
+    return rows
 
 
 def refuse_wrong_split(db: Database, log: SqlTable, item: Item) -> None:

@@ -10,6 +10,7 @@ from funnelrank.recipe.matching import equal_keys_sql
 from funnelrank.recipe.precision import Precision, local_clock
 from funnelrank.recipe.sections import Join
 from funnelrank.recipe.times import possible_readings
+from funnelrank.recipe.values import MICROSECOND
 
 # Patterns for the names of columns that say when a row ends, until when it is valid, and when it was last changed.
 _NAMES_AN_END = (
@@ -22,6 +23,7 @@ _NAMES_A_CHANGE = (
 )
 # Programs write 1970, 1900 or the year 1 for a time that they lack.
 _FIRST_REAL_END = "TIMESTAMP '1970-01-02'"
+_DAY = timedelta(days=1)
 # Where a row includes its end, the next row begins one of these steps later.
 _STEPS_AFTER_AN_END = [timedelta(days=1), timedelta(seconds=1), timedelta(milliseconds=1)]
 
@@ -81,8 +83,11 @@ def refuse_unnamed_end(db: Database, table: SqlTable, ids: list[str], since: Sql
 
 def still_valid_sql(
     db: Database, log: SqlTable, table: SqlTable, pairs: list[tuple[str, str]], since: SqlColumn, join: Join, key: str
-) -> str:
-    """Returns the SQL condition that a matched row has not ended by the event's `time`. It may use `$zone`."""
+) -> tuple[str, bool]:
+    """Returns the SQL condition that a matched row has not ended by the event's `time`, and if its end is included.
+
+    The condition may use `$zone`.
+    """
     end = table.column(str(join.valid_to), f"{key}.valid_to")
     zone = join.table.zone
     db.rows(f"UPDATE {table.sql} SET {end.sql} = NULL WHERE {end.sql} < least({_FIRST_REAL_END}, {since.sql})")
@@ -108,10 +113,21 @@ def still_valid_sql(
                 f"Set `{key}.end_included: true` if a row still holds on that day, or `false` if it does not."
             )
     if not is_included:
-        return f"coalesce(time < {end.sql}, true)"
+        return f"coalesce(time < {end.sql}, true)", False
     end_of_second = Precision(timedelta(seconds=1)).latest(end.sql)
     last_instant = f"CASE WHEN {is_a_date} THEN {end_of_day} ELSE {end_of_second} END"
-    return f"coalesce(time <= {last_instant}, true)"
+    return f"coalesce(time <= {last_instant}, true)", True
+
+
+def last_valid_instant(since: int, end: int | None, is_included: bool, zone: str | None) -> int | None:
+    """Returns the last time at which `still_valid_sql` holds for a posted row, or None if the row never ends."""
+    if end is None or end < min(_DAY // MICROSECOND, since):
+        return None
+    if not is_included:
+        return end - 1
+    day = Precision(_DAY, zone)
+    is_a_date = day.last_instant(end - 1) < end
+    return (day if is_a_date else Precision(timedelta(seconds=1))).last_instant(end)
 
 
 def _periods_sql(table: SqlTable, ids: list[str], since: SqlColumn, end: str) -> str:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from itertools import chain, groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from funnelrank.parquet.roles import ColumnRole, with_roles
+from funnelrank.parquet.roles import ColumnRole, with_definitions, with_roles
 from funnelrank.parquet.writer import ROWS_IN_A_GROUP
 from funnelrank.recipe.computed import ComputedColumns
 from funnelrank.recipe.database import Database, SqlTable
@@ -34,13 +35,16 @@ class LogRows:
     histories: Sequence[HistoryLists]
     computed: ComputedColumns
     roles: Mapping[str, ColumnRole]
+    definitions: Mapping[str, Any]
 
     def schema(self, db: Database) -> pa.Schema:
         types = db.batches(f"SELECT {self._selected} FROM {self.log.sql} LIMIT 0").schema.types
         fields = [(column.name, data_type) for column, data_type in zip(self.log.columns, types, strict=True)]
         fields += [(history.name, pa.list_(history.items.type)) for history in self.histories]
         fields += [(name, pa.float32()) for name in self.computed.roles]
-        return with_roles(pa.schema(fields), {**self.roles, **self.computed.roles})
+        schema = with_roles(pa.schema(fields), {**self.roles, **self.computed.roles})
+        time = next((name for name, role in self.roles.items() if role.role == "time"), None)
+        return with_definitions(schema, time, self.definitions) if time else schema
 
     @property
     def _selected(self) -> str:

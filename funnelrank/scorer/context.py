@@ -1,5 +1,6 @@
 """Encodes a request's context."""
 
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from types import NoneType
 from typing import Any, NamedTuple
@@ -41,13 +42,15 @@ class ContextEncoder:
         # Not a method: a cycle of references would keep a replaced bundle's encoding until the next collection.
         self._category = lru_cache(_REMEMBERED_VALUES, typed=True)(partial(_encode_category, encoder, read_records))
 
-    def __call__(self, context: Record) -> SharedFeatures:
+    def __call__(self, context: Record, added: Mapping[str, pa.Array]) -> SharedFeatures:
+        """Encodes the context, with the columns of one row that a state has `added` to it."""
         categories = {
             name: self._category(name, context[name])
             for name in self._categories
             if name in context and _is_small(context[name])
         }
         columns = self._read_records([context], skipped=categories)
+        columns.update(added)
         rows = {}
         for name, category in categories.items():
             columns[name] = category.column

@@ -16,7 +16,7 @@ COMBINING_MARKS = 100
 """In a row. The time to normalise such a run grows with the square of its length."""
 
 WAITING = 64
-"""The most requests to /score that one worker holds at once."""
+"""The most requests to /score, and again to /events, that one worker holds at once."""
 CONNECTIONS = 900
 HEADER_SECONDS = 10
 BODY_SECONDS = 10

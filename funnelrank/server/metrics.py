@@ -5,7 +5,7 @@ Each worker keeps its counters in files of the stage, and the worker that is scr
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, get_args
@@ -104,7 +104,11 @@ class ServerMetrics:
             self._pending.clear()
 
     def page(
-        self, info: Mapping[str, Any] | None, training_shares: Mapping[str, CoverageShares], refused: Reason | None
+        self,
+        info: Mapping[str, Any] | None,
+        training_shares: Mapping[str, CoverageShares],
+        refused: Reason | None,
+        other_gauges: Iterable[Metric],
     ) -> bytes:
         """Returns all the workers' counters, and the gauges, in Prometheus's text format. `info` is the bundle's."""
         self.flush()
@@ -118,7 +122,7 @@ class ServerMetrics:
             "bundle_refused": {reason: float(reason == refused) for reason in get_args(Reason)},
         }
         gauges = [_gauge(name, values) for name, values in gauge_values.items()]
-        return generate_latest(_FixedCollector([*counters, *gauges]))
+        return generate_latest(_FixedCollector([*counters, *gauges, *other_gauges]))
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 from starlette.exceptions import HTTPException
 
 from funnelrank.errors import UserError
+from funnelrank.scorer.completion import Completed
 from funnelrank.server import limits
 from funnelrank.server.bodies.arrow_stream import SizedTable
 from funnelrank.server.bodies.json_text import json_size
@@ -18,13 +20,14 @@ _SLICE_BYTES = 2**18
 Candidates = SizedTable | list[Any] | dict[str, Any]
 
 
-def score_in_slices(bundle: LoadedBundle, candidates: Candidates, context: Any) -> pa.Table:
+def score_in_slices(bundle: LoadedBundle, request: Completed, context: Any) -> pa.Table:
     """Returns what `Scorer.score` would. Raises a 413 if a candidate, the context or the whole is too large."""
+    candidates: Candidates = request.candidates
     _check_row_size("context", json_size(context))
     repeated_size = bundle.repeated_columns.size(context)
     sizes = _row_sizes(candidates)
     if not len(sizes):
-        return _score_slice(bundle, candidates.table if isinstance(candidates, SizedTable) else candidates, context, 0)
+        return _score_slice(bundle, without_sizes(request), context, 0)
     _check_row_size(f"candidates[{sizes.argmax()}]", sizes.max())
     if repeated_size * len(sizes) > limits.BODY_BYTES:
         raise HTTPException(
@@ -32,10 +35,17 @@ def score_in_slices(bundle: LoadedBundle, candidates: Candidates, context: Any) 
             f"context: a history there is repeated for each candidate, which makes over {limits.BODY_BYTES:,} bytes. "
             "Move its timestamps and its `now` to the context too, or shorten it.",
         )
-    scores = [
-        _score_slice(bundle, _rows(candidates, rows), context, rows.start) for rows in _slices(sizes + repeated_size)
-    ]
-    return pa.concat_tables(scores)
+    added_size = sum(column.get_total_buffer_size() for column in request.added.values()) // len(sizes)
+    slices = list(_slices(sizes + repeated_size + added_size))
+    if len(slices) == 1:
+        return _score_slice(bundle, without_sizes(request), context, 0)
+    return pa.concat_tables([_score_slice(bundle, _rows(request, rows), context, rows.start) for rows in slices])
+
+
+def without_sizes(request: Completed) -> Completed:
+    """Returns the request in a form that a `Scorer` takes."""
+    candidates = request.candidates
+    return replace(request, candidates=candidates.table) if isinstance(candidates, SizedTable) else request
 
 
 def _row_sizes(candidates: Candidates) -> np.ndarray:
@@ -67,15 +77,14 @@ def _slices(sizes: np.ndarray) -> Iterator[slice]:
         start = stop
 
 
-def _rows(candidates: Candidates, rows: slice) -> Any:
-    if isinstance(candidates, SizedTable):
-        return candidates.table[rows]
-    if isinstance(candidates, list):
-        return candidates[rows]
-    return {name: column[rows] for name, column in candidates.items()}
+def _rows(request: Completed, rows: slice) -> Completed:
+    if not isinstance(request.candidates, dict):
+        return without_sizes(request)[rows]
+    columns = {name: column[rows] for name, column in request.candidates.items()}
+    return replace(replace(request, candidates=[])[rows], candidates=columns)
 
 
-def _score_slice(bundle: LoadedBundle, candidates: Any, context: Any, start: int) -> pa.Table:
+def _score_slice(bundle: LoadedBundle, candidates: Completed, context: Any, start: int) -> pa.Table:
     """Scores the candidates from `start` on. An error gives a candidate's index in the whole request."""
     try:
         return bundle.scorer.score(candidates, context)

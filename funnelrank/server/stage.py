@@ -24,6 +24,8 @@ from funnelrank.storage.scratch import scratch_folder
 Reason = Literal["damaged", "incompatible", "unreadable"]
 NOT_ACCEPTING = 2**31 - 1
 """The load of a slot whose worker has died, or has not yet started."""
+SETTINGS_VARIABLE = "FUNNELRANK_WORKER_SETTINGS"
+"""Gives a worker the tokens and the store, which neither a file nor a command line may show."""
 _PREFIX = "funnelrank-serve-"
 _LOAD_BYTES = 4
 

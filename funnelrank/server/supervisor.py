@@ -3,6 +3,7 @@
 `docs/decisions.md` says why this is not uvicorn's or gunicorn's supervisor.
 """
 
+import json
 import logging
 import os
 import signal
@@ -13,10 +14,17 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 
 from funnelrank.errors import UserError
-from funnelrank.server.access import TOKEN_VARIABLE, Address
-from funnelrank.server.stage import NOT_ACCEPTING, Stage, new_stage
+from funnelrank.recipe.state.layout import read_definitions
+from funnelrank.recipe.state.live import LiveState
+from funnelrank.recipe.state.source import StateSource, open_store
+from funnelrank.scorer.bundle import describe_bundle
+from funnelrank.scorer.completion import require_same_definitions
+from funnelrank.server.access import Access, Address
+from funnelrank.server.stage import NOT_ACCEPTING, SETTINGS_VARIABLE, Stage, new_stage
+from funnelrank.server.state_watcher import StateWatcher
 from funnelrank.server.watcher import Watcher
 from funnelrank.storage import Location
 
@@ -25,29 +33,48 @@ _BACKLOG = 2048  # connections that may wait to be accepted
 _WORKER_POLL_SECONDS = 0.5
 
 
-def supervise(bundle: Location, address: Address, token: str | None, workers: int, poll: float, wait: bool) -> None:
+def supervise(
+    bundle: Location,
+    address: Address,
+    access: Access,
+    workers: int,
+    poll: float,
+    wait: bool,
+    source: StateSource | None,
+) -> None:
     """Serves the bundle until SIGTERM or Ctrl-C, and returns once the requests in progress are answered.
 
-    The bundle's folder is checked every `poll` seconds. Unless `wait` is set, it must hold a good bundle at the start.
+    The bundle's folder, and a state's, are checked every `poll` seconds. Unless `wait` is set, both must be good at
+    the start.
     """
     with _until_signalled(), _listen(address) as listener, new_stage(workers) as stage:
-        watcher = Watcher(bundle, stage)
+        watcher = Watcher(bundle, stage, LiveState(open_store(source.store)) if source else None)
+        stop = threading.Event()
+        if source and source.folder:
+            state_watcher = StateWatcher(source, source.folder)
+            if not wait:
+                require_same_definitions(
+                    describe_bundle(bundle)[1], read_definitions(source.folder), str(source.folder)
+                )
+                state_watcher.poll()
         if not wait:
             watcher.poll()
-        stop = threading.Event()
+        if source and source.folder:
+            threading.Thread(target=state_watcher.watch, args=(poll, stop), name="state", daemon=True).start()
+        secrets = json.dumps({"access": asdict(access), "store": source.store if source else None})
         watcher_thread = threading.Thread(target=watcher.watch, args=(poll, stop), name="watcher", daemon=True)
         watcher_thread.start()
         processes: list[subprocess.Popen] = []
         try:
             for slot in range(workers):
-                processes.append(_start_worker(listener, stage, slot, token))
+                processes.append(_start_worker(listener, stage, slot, secrets))
             log.info("Listening on %s.", address.url(listener.getsockname()[1]))
             while True:
                 time.sleep(_WORKER_POLL_SECONDS)
                 for slot, worker in enumerate(processes):
                     if worker.poll() is not None:
                         log.warning("Worker %d ended with status %d. Starting another.", worker.pid, worker.returncode)
-                        processes[slot] = _start_worker(listener, stage, slot, token)
+                        processes[slot] = _start_worker(listener, stage, slot, secrets)
         finally:
             stop.set()
             listener.close()
@@ -58,9 +85,9 @@ def supervise(bundle: Location, address: Address, token: str | None, workers: in
             watcher_thread.join(timeout=2)  # a large download is not worth waiting for
 
 
-def _start_worker(listener: socket.socket, stage: Stage, slot: int, token: str | None) -> subprocess.Popen:
+def _start_worker(listener: socket.socket, stage: Stage, slot: int, secrets: str) -> subprocess.Popen:
     stage.map_loads()[slot] = NOT_ACCEPTING
-    settings = {TOKEN_VARIABLE: token or "", "PROMETHEUS_MULTIPROC_DIR": str(stage.metrics)}
+    settings = {SETTINGS_VARIABLE: secrets, "PROMETHEUS_MULTIPROC_DIR": str(stage.metrics)}
     arguments = [str(stage.folder), str(slot), str(listener.fileno()), str(os.getpid())]
     return subprocess.Popen(
         [sys.executable, "-m", "funnelrank.server.worker", *arguments],

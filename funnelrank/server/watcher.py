@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from funnelrank.errors import Error, UserError, listing
+from funnelrank.recipe.state.live import LiveState
 from funnelrank.scorer.bundle import MANIFEST, LocalBundle, copy_bundle, describe_bundle
+from funnelrank.scorer.completion import Completer, OtherDefinitions
+from funnelrank.scorer.description import Description
 from funnelrank.scorer.model import ServedModel
 from funnelrank.scorer.scorer import Scorer
 from funnelrank.server.openapi import example_request
@@ -38,7 +41,8 @@ class _Refusal(NamedTuple):
 class Watcher:
     """Runs in the supervisor. It copies each good bundle to the stage, and tells the workers of it."""
 
-    def __init__(self, bundle: Location, stage: Stage) -> None:
+    def __init__(self, bundle: Location, stage: Stage, state: LiveState | None = None) -> None:
+        self._state = state
         self._bundle = bundle
         self._stage = stage
         self._served_schema: dict[str, Any] | None = None
@@ -89,10 +93,12 @@ class Watcher:
         current = self._stage.state()
         if files and files == self._accepted_files and not current.refused:
             return
+        if self._state:
+            self._state.recipe()  # a store that is down is no fault of the bundle, and must not cost it a minute
         # The files count as refused until every step below has succeeded.
         self._refusal = _Refusal(files, time.monotonic() + _SECONDS_BEFORE_TRYING_AGAIN)
         bundle_id, description = describe_bundle(self._bundle)
-        self._require_compatible(description.columns())  # before the tables are fetched
+        self._require_compatible(self._schema_of(description))  # before the tables are fetched
         if bundle_id == current.bundle and self._accepted_files <= files:  # an export has only begun to add its files
             self._stage.write_state(current.model_copy(update={"refused": None}))
         else:
@@ -106,10 +112,11 @@ class Watcher:
         folder_to_remove: Path | None = copy.folder
         try:
             bundle_id = copy_bundle(self._bundle, copy)
-            scorer = Scorer(ServedModel(copy, bundle_id))
-            schema = scorer.schema
+            model = ServedModel(copy, bundle_id)
+            scorer = Scorer(model)
+            schema = self._schema_of(model.description)
             self._require_compatible(schema)
-            scorer.score(**example_request(schema))
+            scorer.score(**example_request(scorer.schema))
             self._stage.write_state(StageState(bundle=bundle_id, folder=copy.folder))
             self._served_schema = schema
             folder_to_remove = current.folder
@@ -118,6 +125,14 @@ class Watcher:
                 shutil.rmtree(folder_to_remove, ignore_errors=True)  # workers that have mapped it keep their pages
         if bundle_id != current.bundle:
             log.info("Serving bundle %s, from training step %d.", bundle_id, scorer.info["step"])
+
+    def _schema_of(self, description: Description) -> dict[str, Any]:
+        """Returns what callers would have to send. Raises `OtherDefinitions` if the state cannot serve the bundle."""
+        if not self._state:
+            return description.columns()
+        completer = Completer(description, self._state)
+        completer.require_fitting(self._state.recipe())
+        return completer.schema()
 
     def _require_compatible(self, schema: Mapping[str, Any]) -> None:
         if not self._served_schema:
@@ -150,7 +165,7 @@ def _is_out_of_room(error: Exception) -> bool:
 
 
 def _refusal_reason(error: Exception) -> Reason:
-    if isinstance(error, Incompatible):
+    if isinstance(error, Incompatible | OtherDefinitions):
         return "incompatible"
     if isinstance(error, Error | OSError) and not isinstance(error, UserError):
         return "unreadable"

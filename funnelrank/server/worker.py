@@ -1,5 +1,6 @@
 """A worker's process, started as `python -m funnelrank.server.worker STAGE SLOT SOCKET PARENT`."""
 
+import json
 import os
 import socket
 import sys
@@ -11,22 +12,27 @@ import uvicorn
 
 from funnelrank.console import log_to_stderr
 from funnelrank.server import limits
-from funnelrank.server.access import TOKEN_VARIABLE
+from funnelrank.server.access import Access
 from funnelrank.server.app import make_app
 from funnelrank.server.connections import Acceptor, WorkerServer
 from funnelrank.server.live import WorkerState
-from funnelrank.server.stage import Stage
+from funnelrank.server.stage import SETTINGS_VARIABLE, Stage
 
 _STAGE_POLL_SECONDS = 0.1
+_SWITCH_SECONDS = 0.0001
 
 
 def main(stage_folder: str, slot: str, socket_descriptor: str, supervisor_pid: str) -> None:
     """Answers requests on the inherited socket, until the worker is told to stop or its supervisor has gone."""
     log_to_stderr()
-    worker = WorkerState(Stage(Path(stage_folder)), int(slot))
+    settings = json.loads(os.environ[SETTINGS_VARIABLE])
+    if settings["store"]:
+        # Scoring lets go of the GIL hundreds of times, and the thread for events would keep it for 5 ms each time.
+        sys.setswitchinterval(_SWITCH_SECONDS)
+    worker = WorkerState(Stage(Path(stage_folder)), int(slot), settings["store"])
     worker.refresh()  # before any connection is accepted
     config = uvicorn.Config(
-        make_app(worker, os.environ[TOKEN_VARIABLE]),
+        make_app(worker, Access(**settings["access"])),
         log_level="warning",
         access_log=False,
         lifespan="off",

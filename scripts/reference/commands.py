@@ -6,7 +6,6 @@ from typing import Any
 
 from typer.main import get_group
 
-import funnelrank
 from funnelrank.cli.commands import app
 from funnelrank.cli.usage import usage
 from scripts.reference.markdown import link, split_default, table
@@ -19,6 +18,11 @@ Data, runs, bundles and outputs can also be `s3://` URIs.
 """
 _ENVIRONMENT_VARIABLES = {
     "`FUNNELRANK_TOKEN`": "The token that callers of `serve` must send. `--token-file` takes precedence.",
+    "`FUNNELRANK_EVENTS_TOKEN`": "The token that callers of `/events` must send. `--events-token-file` takes "
+    "precedence.",
+    "`FUNNELRANK_STATE`": "The `--state` of `serve`, and the store of `state load`, unless the command gives one.",
+    "`XDG_STATE_HOME`": "The folder in whose `funnelrank` an embedded store lies by default, in place of "
+    "`~/.local/state`.",
     "`FUNNELRANK_PLUGINS`": "The custom modules that a stored run may import, as `package.module:Class`, separated by "
     "commas. See [Storage](storage.md).",
     "`AWS_ENDPOINT_URL_S3`, `AWS_ENDPOINT_URL`": "The address of an S3 store other than AWS. Credentials come from "
@@ -64,7 +68,7 @@ def _command_section(name: str, command: Any) -> Iterator[str]:
     parameters = sorted(command.params, key=lambda parameter: parameter.param_type_name)
     rows = [_parameter_row(parameter) for parameter in parameters if not parameter.hidden]
     yield table(["Argument or option", "Default", "Meaning"], rows)
-    function = name if name in funnelrank.__all__ else f"list_{name}"
+    function = {"runs": "list_runs", "state": "load_state"}.get(name, name)
     function_link = link(f"`funnelrank.{function}`", function, "python.md")
     if any(parameter.name == "json" for parameter in parameters):
         yield f"The Python function is {function_link}, whose result is what `--json` prints."

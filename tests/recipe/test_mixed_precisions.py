@@ -79,8 +79,10 @@ def oracle(tables, unit):
             "order_amount": sum(order["amount"] for order in orders) if is_closed else None,
         }
         for name, entries in known.items():
-            own = [shown[n]["item"] for _, n in sorted(entries) if event["user"] and shown[n]["user"] == event["user"]]
-            row[name] = own[-LENGTH:]
+            own = [
+                (time, shown[n]["item"]) for time, n in entries if event["user"] and shown[n]["user"] == event["user"]
+            ]
+            row[name] = [item for _, item in sorted(own)][-LENGTH:]
         yield row
 
 

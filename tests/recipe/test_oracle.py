@@ -100,10 +100,12 @@ def oracle(tables):
         total = sum(each["amount"] for each in credits["order"].get(event["n"], []))
         row["order_amount"] = None if row["order"] is None else total
         for name, history in RECIPE["histories"].items():
-            past = sorted(
-                (when, n) for n, when in known[name].items() if when < at and same(shown[n], event, [history["by"]])
-            )
-            row[name] = [item for _, n in past if (item := shown[n][history["of"]]) is not None][-LENGTH:]
+            past = [
+                (when, shown[n][history["of"]])
+                for n, when in known[name].items()
+                if when < at and same(shown[n], event, [history["by"]])
+            ]
+            row[name] = [item for _, item in sorted(entry for entry in past if entry[1] is not None)][-LENGTH:]
         yield row
 
 

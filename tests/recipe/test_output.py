@@ -19,7 +19,7 @@ import funnelrank
 from funnelrank.cli.commands import app
 from funnelrank.job import syntax
 from funnelrank.job.load import load_document
-from funnelrank.recipe.database import scratch_database
+from funnelrank.recipe.connection import scratch_database
 from funnelrank.recipe.recipe import Recipe
 from funnelrank.storage import locate
 from funnelrank.workflows.data import scan_data

@@ -73,7 +73,8 @@ def stream(table, options=None, **keys):
 def serving(bundle, folder, *options, launcher=(), **variables):
     """`launcher` is a command that runs the rest of its arguments in its own process."""
     (scratch := folder / "tmp").mkdir(exist_ok=True)
-    env = {name: value for name, value in os.environ.items() if name != "FUNNELRANK_TOKEN"}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("FUNNELRANK_")}
+    env["XDG_STATE_HOME"] = str(folder / "state-home")
     command, log = [*launcher, *COMMAND, "serve", bundle, "--port", 0, "--poll", 0.05, *options], folder / "serve.log"
     with running(list(map(str, command)), env | {"TMPDIR": str(scratch)} | variables, log) as process:
         said = wait_for(

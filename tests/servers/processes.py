@@ -16,7 +16,7 @@ import pytest
 LOOPBACK = "127.0.0.1"
 TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"
 
-_FROM_CONDA_FORGE = ("weed", "prometheus", "etcd", "kube-apiserver", "kubectl", "kustomize")
+_FROM_CONDA_FORGE = ("weed", "prometheus", "etcd", "kube-apiserver", "kubectl", "kustomize", "valkey-server")
 _HOW_TO_GET = dict.fromkeys(_FROM_CONDA_FORGE, "Install micromamba, then run: make tools") | {
     "promtool": "Run: make tools",
     "hey": "Run: make tools",

@@ -15,6 +15,8 @@ from numba import types
 
 from funnelrank.features.kernels.compiling import inlined, kernel, reads, writes
 from funnelrank.recipe.recipe import Recipe
+from funnelrank.recipe.state.changes import Changes
+from funnelrank.recipe.state.keys import KeyColumns
 from funnelrank.recipe.values import MICROSECOND, format_duration
 
 # A tally has the times of its first and its last event, the time that its sums are decayed to, and the sums. For each
@@ -25,6 +27,9 @@ PRIOR_EVENTS = 4
 HALF_LIVES_REMEMBERED = 10
 """A key is forgotten after a silence of this many of its longest half-life, so that the state is bounded."""
 HOUR = 3600e6
+MOST_ENTRIES = 128
+"""Of a live key. Beyond that, updates that become known close together are merged, and are seen with the last."""
+_FINEST_MERGE = 2**16  # microseconds
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Counter:
         """Returns the length of a tally."""
         return SUMS + len(self.half_lives) * (1 + len(self.outcomes))
 
-    @property
+    @cached_property
     def lifetime(self) -> float:
         return HALF_LIVES_REMEMBERED * float(self._half_lives.max())
 
@@ -74,12 +79,12 @@ class Counter:
         _read(tallies, np.ascontiguousarray(times, np.float64), self._half_lives, self.lifetime, readings)
         return readings
 
-    @property
+    @cached_property
     def count_columns(self) -> list[str]:
         counts = [f"{self.name}_count_{format_duration(half_life)}" for half_life in self.half_lives]
         return [f"{self.name}_hours_since_first", f"{self.name}_hours_since_last", *counts]
 
-    @property
+    @cached_property
     def rate_columns(self) -> list[str]:
         spans = [format_duration(half_life) for half_life in self.half_lives]
         return [f"{self.name}_{outcome}_rate_{span}" for outcome in self.outcomes for span in spans]
@@ -126,6 +131,87 @@ def counter_columns(counters: Sequence[Counter], readings: Sequence[np.ndarray])
         else:
             base_rates = counter.base_rates(reading)
     return columns
+
+
+@dataclass(frozen=True)
+class LiveCounter:
+    """Keeps a key's entries: rows of floats, each of which is the time when a tally became known, and then the tally.
+
+    All that any request may see is merged into the first entry. The others wait until their `delay` has passed.
+    """
+
+    counter: Counter
+    key: KeyColumns
+
+    def replace(self, keys: Sequence[bytes | None], tallies: np.ndarray, changes: Changes) -> None:
+        """Stores tallies that every request may see, in the place of all that their keys had."""
+        entries = np.column_stack([np.full(len(keys), -np.inf), tallies])
+        expiries = (tallies[:, DECAYED_TO] + self.counter.lifetime).tolist()
+        for key, entry, expiry in zip(keys, entries, expiries, strict=True):
+            if key:
+                changes.put(key, entry.tobytes(), expiry)
+
+    def update(self, keys: Sequence[bytes | None], known: np.ndarray, tallies: np.ndarray, changes: Changes) -> None:
+        """Adds each tally to its key's entries."""
+        places: dict[bytes, int] = {}
+        owners = np.array([places.setdefault(key, len(places)) if key else -1 for key in keys], np.int64)
+        if not places:
+            return
+        stored, sizes = self._entries(changes.read(list(places)))
+        entries = np.concatenate([stored, np.column_stack([known, tallies])[owners >= 0]])
+        owners = np.concatenate([np.repeat(np.arange(len(places)), sizes), owners[owners >= 0]])
+        order = np.lexsort((entries[:, 0], owners))
+        entries, owners = entries[order], owners[order]
+        begins_entry = _entry_starts(entries[:, 0], owners, changes.earliest_request)
+        merged = np.ascontiguousarray(entries[:, 1:])
+        self.counter.accumulate(merged, begins_entry)
+        is_last = np.append(begins_entry[1:], True)
+        entries = np.column_stack([entries[is_last, 0], merged[is_last]])
+        starts = np.searchsorted(owners[is_last], np.arange(len(places) + 1))
+        expiries = np.maximum.reduceat(entries[:, 1 + DECAYED_TO], starts[:-1]) + self.counter.lifetime
+        content = entries.tobytes()
+        offsets = (starts * entries[0].nbytes).tolist()
+        for key, start, stop, expiry in zip(places, offsets, offsets[1:], expiries.tolist(), strict=False):
+            changes.put(key, content[start:stop], expiry)
+
+    def readings(self, keys: Sequence[bytes | None], stored: Sequence[bytes], time: int) -> np.ndarray:
+        """Returns each key's reading of what was known before `time`, given what is stored under it."""
+        unseen = self._unseen
+        entries, sizes = self._entries([packed or unseen for packed in stored])
+        tallies = entries[:, 1:].copy()
+        tallies[entries[:, 0] >= time] = np.frombuffer(unseen)[1:]
+        if len(tallies) > len(keys):
+            stops = sizes.cumsum()
+            begins_key = np.zeros(len(tallies), np.bool_)
+            begins_key[stops - sizes] = True
+            self.counter.accumulate(tallies, begins_key)
+            tallies = tallies[stops - 1]
+        readings = self.counter.read(tallies, np.full(len(keys), time, np.float64))
+        if None in keys:
+            readings[[key is None for key in keys]] = np.nan
+        return readings
+
+    @cached_property
+    def _unseen(self) -> bytes:
+        return np.append(-np.inf, self.counter.empty(1)).tobytes()
+
+    def _entries(self, stored: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns all the keys' entries, end to end, and how many each key has."""
+        sizes = np.fromiter(map(len, stored), np.int64, len(stored)) // len(self._unseen)
+        return np.frombuffer(b"".join(stored)).reshape(-1, 1 + self.counter.width), sizes
+
+
+def _entry_starts(known: np.ndarray, owners: np.ndarray, earliest_request: int) -> np.ndarray:
+    """Returns which of the sorted entries are not merged with the one before."""
+    groups = np.where(known < earliest_request, -np.inf, known)
+    step = _FINEST_MERGE
+    while True:
+        begins_entry = np.append(True, (owners[1:] != owners[:-1]) | (groups[1:] != groups[:-1]))
+        is_crowded = (np.bincount(owners[begins_entry]) > MOST_ENTRIES)[owners]
+        if not is_crowded.any():
+            return begins_entry
+        groups[is_crowded] = np.floor(groups[is_crowded] / step) * step
+        step *= 2
 
 
 @kernel(reads(types.float64), reads(types.int8, 2), writes(types.float64, 2))

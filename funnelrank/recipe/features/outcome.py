@@ -1,8 +1,12 @@
 """Credits each outcome to an event, and labels the events."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgpack
 
 from funnelrank.errors import UserError
 from funnelrank.recipe.clocks import refuse_shifted_clock
@@ -11,7 +15,11 @@ from funnelrank.recipe.database import Database, SqlColumn, SqlTable
 from funnelrank.recipe.matching import key_pairs, require_overlap
 from funnelrank.recipe.precision import Precision, coarser, precision_of
 from funnelrank.recipe.sections import Outcome
+from funnelrank.recipe.state.changes import LATEST_ARRIVAL, Changes
+from funnelrank.recipe.state.keys import MatchedKeys
+from funnelrank.recipe.state.value_types import Rows
 from funnelrank.recipe.stray_times import last_real_time
+from funnelrank.recipe.values import MICROSECOND
 
 _USUAL_LAG_OF_AN_EXPORT = timedelta(days=1)
 # What times lack when they are rounded to each unit.
@@ -214,3 +222,65 @@ def _with_labels(
         stops=[gap.stop for gap in gaps],
     )
     return log, happened_at
+
+
+class Credits(NamedTuple):
+    """Holds the events whose first outcome has changed. One whose outcome has moved is there twice."""
+
+    events: Rows
+    times: list[int]
+    firsts: list[int]
+    """The time of each one's first outcome."""
+    signs: list[int]
+    """1 if the event now has that outcome, and -1 if it no longer does."""
+
+
+@dataclass(frozen=True)
+class LiveOutcome:
+    """Keeps a key's recent events and outcomes. Credit follows from those two sets, in whatever order they came."""
+
+    keys: MatchedKeys
+    time: str
+    within: int
+    precision: Precision
+    carried: list[str]
+    """The events' columns that counters and histories need once an outcome comes."""
+
+    def update(self, events: Rows, times: Sequence[int], outcomes: Rows, changes: Changes) -> Credits:
+        """Stores new events and outcomes, and returns the credits that they give and take."""
+        arrived: dict[bytes | None, tuple[list[tuple[int, bytes]], list[int]]] = {}
+        carried = map(msgpack.Packer().pack, zip(*(events[name] for name in self.carried), strict=True))
+        for key, time, packed in zip(self.keys.of_events.pack(events), times, carried, strict=True):
+            arrived.setdefault(key, ([], []))[0].append((time, packed))
+        for key, moment in zip(self.keys.of_table.pack(outcomes), outcomes[self.time], strict=True):
+            arrived.setdefault(key, ([], []))[1].append(moment)
+        keys = [key for key in arrived if key]
+        reach = self.within + 2 * (self.precision.unit // MICROSECOND)
+        oldest = changes.oldest_accepted - reach
+        changed: list[Any] = []
+        for key, stored in zip(keys, changes.read(keys), strict=True):
+            shown, moments = msgpack.unpackb(stored, strict_map_key=False) if stored else ({}, [])
+            shown = {time: packed for time, packed in shown.items() if time >= oldest}
+            moments = [moment for moment in moments if moment >= oldest]
+            before = self._credits(shown, moments)
+            new_events, new_moments = arrived[key]
+            for time, packed in new_events:
+                shown[time] = max(packed, shown.get(time, b""))  # a tie goes the same way in any order
+            moments = sorted({*moments, *new_moments})
+            after = self._credits(shown, moments)
+            changed += [(*credit, -1) for credit in before - after] + [(*credit, 1) for credit in after - before]
+            changes.put(key, msgpack.packb([shown, moments]), max([*shown, *moments]) + reach + LATEST_ARRIVAL)
+        rows = [msgpack.unpackb(packed) for packed, *_ in changed]
+        columns = {name: [row[index] for row in rows] for index, name in enumerate(self.carried)}
+        event_times, firsts, signs = ([credit[index] for credit in changed] for index in (1, 2, 3))
+        return Credits(columns, event_times, firsts, signs)
+
+    def _credits(self, shown: dict[int, bytes], moments: list[int]) -> set[tuple[bytes, int, int]]:
+        """Returns each event that has an outcome, with its time and that of its first, as `_match_to_events` does."""
+        times = sorted(shown) if moments else []
+        firsts: dict[int, int] = {}
+        for moment in moments:
+            earlier = bisect_right(times, self.precision.last_instant(moment))
+            if earlier and moment <= self.precision.last_instant(times[earlier - 1] + self.within):
+                firsts.setdefault(times[earlier - 1], moment)
+        return {(shown[time], time, first) for time, first in firsts.items()}

@@ -1,14 +1,16 @@
 """Labels each event with an outcome that its own row holds. The two become known together."""
 
-from dataclasses import replace
+import re
+from dataclasses import dataclass, replace
 
 from funnelrank.errors import UserError
 from funnelrank.recipe.database import Database, SqlTable
 from funnelrank.recipe.features.outcome import OutcomeLabels
-from funnelrank.recipe.matching import as_text, condition_sql, tested_column
+from funnelrank.recipe.matching import Condition, as_text, condition_sql, ids_as_text, tested_column
 from funnelrank.recipe.precision import Precision
 from funnelrank.recipe.recipe import Recipe
 from funnelrank.recipe.state.description import StateDescription
+from funnelrank.recipe.state.value_types import Rows, ValueType
 from funnelrank.recipe.unrolling import list_sql
 
 
@@ -51,6 +53,31 @@ def add_own_outcomes(
     sources = {log.find(recipe.outcomes[name].in_ or name) for name in outcomes} | set(map(log.find, outcomes))
     kept = tuple(column for column in log.columns if column.sql in labels or column not in sources)
     return replace(log, columns=kept), outcomes
+
+
+@dataclass(frozen=True)
+class LiveOwnOutcome:
+    """Labels posted events. Without a `condition`, the `source` lists the items that had the outcome."""
+
+    source: str
+    condition: Condition | None
+    item: str | None
+
+    @property
+    def reads(self) -> list[str]:
+        return [self.source] if self.condition or not self.item else [self.source, self.item]
+
+    def labels(self, rows: Rows, types: dict[str, ValueType]) -> list[int | None]:
+        if self.condition:
+            is_met = self.condition.test(rows[self.source], types[self.source])
+            return [None if happened is None else int(happened) for happened in is_met]
+        assert self.item
+        items, lists = rows[self.item], rows[self.source]
+        if types[self.item].kind != types[self.source].kind:
+            decimals = r"\.0+$" if types[self.item].kind != "text" else "$"
+            items = ids_as_text(items)
+            lists = [[re.sub(decimals, "", text) for text in ids_as_text(chosen or []) if text] for chosen in lists]
+        return [int(item is not None and item in (chosen or ())) for item, chosen in zip(items, lists, strict=True)]
 
 
 def _membership_sql(db: Database, log: SqlTable, recipe: Recipe, source: str, key: str) -> str:

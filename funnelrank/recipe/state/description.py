@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from funnelrank.recipe.precision import Precision
 from funnelrank.recipe.recipe import Recipe
 from funnelrank.runs.documents import Damaged, Format
 from funnelrank.storage import Location
@@ -68,6 +69,14 @@ class StoredTable(BaseModel):
     """For a joined table, the ends of those files' spans."""
 
 
+class StoredJoin(BaseModel):
+    name: str
+    """What a server's callers call the table."""
+    columns: dict[str, str]
+    """The log's name for each of the table's columns that the join adds."""
+    end_included: bool
+
+
 class LogFile(BaseModel):
     """One day of one part of the log."""
 
@@ -96,8 +105,10 @@ class StateDescription(BaseModel):
     """The columns that list features rank."""
     event_precision: float
     """The seconds to which the events' times are rounded."""
-    precisions: dict[str, float]
-    """For each outcome, the seconds to which its times are rounded."""
+    precisions: dict[str, Precision]
+    history_precisions: dict[str, Precision]
+    """For each outcome and each history, how its times are rounded."""
+    joins: list[StoredJoin]
     start: datetime
     end: datetime
     """The times of the first and the last event."""
