@@ -43,7 +43,7 @@ test-gpu: $(VENV)
 
 # The speed benchmarks. Run them with nothing else running. `python -m benchmarks.quality` is apart.
 bench: $(VENV) tools
-	for name in lookup stream train structures scaling scale serving monitor intake saving prepare counters; do \
+	for name in lookup stream train structures scaling scale serving state monitor intake saving prepare counters; do \
 	  $(BIN)/python -m benchmarks.$$name || exit; done
 
 lint: $(VENV)

@@ -14,6 +14,7 @@ RATES = {
     "scaling": ["workers", "2", "loopback_bytes_in_a_step"],
     "scale": ["ten_times_the_rows", "ratio"],
     "serving": ["server", "100 candidates", "p99_ms"],
+    "state": ["valkey", "rows_per_second"],
     "monitor": ["scrape_ms"],
     "saving": ["s3", "save_seconds"],
     "prepare": ["large", "peak_mb"],

@@ -33,6 +33,13 @@ spec:
             - name: FUNNELRANK_TOKEN
               valueFrom:
                 secretKeyRef: {name: funnelrank-server, key: token}
+            # To serve from ids, add these two keys to the Secret. The first is the URL of a Valkey or a Redis.
+            - name: FUNNELRANK_STATE
+              valueFrom:
+                secretKeyRef: {name: funnelrank-server, key: state, optional: true}
+            - name: FUNNELRANK_EVENTS_TOKEN
+              valueFrom:
+                secretKeyRef: {name: funnelrank-server, key: events-token, optional: true}
           envFrom:
             - configMapRef: {name: funnelrank-settings}
             - secretRef: {name: funnelrank-server-storage, optional: true}

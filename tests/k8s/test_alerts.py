@@ -16,6 +16,9 @@ A, JOB = 'run="a"', 'job="a"'
 STARTS, LOADED = 'serving_worker_starts_total{job="a"}', 'serving_bundle_info{job="a",bundle="%s"}'
 REFUSED, AGE = 'serving_bundle_refused{job="a",reason="damaged"}', 'serving_bundle_age_seconds{job="a"}'
 ANSWERED, WITHIN = 'serving_requests_total{job="a",code="%d"}', 'serving_request_seconds_bucket{job="a",le="%s"}'
+NEWEST, STATE_AGE = 'serving_newest_event_age_seconds{job="a",table="%s"}', 'serving_state_age_seconds{job="a"}'
+POSTED, STORE_UP = 'serving_event_requests_total{job="a",code="%d"}', 'serving_store_up{job="a"}'
+STORE = 'serving_store_seconds_bucket{job="a",operation="read",le="%s"}'
 
 
 def half_of(part, whole, in_training):
@@ -93,6 +96,26 @@ CASES = {
     "ServingSlow": {
         "a tenth": ({WITHIN % 0.25: "0+90x20", WITHIN % 1.0: "0+100x20", WITHIN % "+Inf": "0+100x20"}, 18, JOB),
         "none": ({WITHIN % 0.25: "0+100x20", WITHIN % "+Inf": "0+100x20"}, 18, None),
+    },
+    "ServingFeedStopped": {
+        "dead": ({NEWEST % "events": "1x10 60+60x30"}, 35, JOB),
+        "only orders are rare": ({NEWEST % "events": "1x40", NEWEST % "outcomes.order": "0+60x40"}, 35, None),
+    },
+    "ServingEventsRefused": {
+        "a tenth": ({POSTED % 200: "0+90x20", POSTED % 400: "0+10x20"}, 15, JOB),
+        "a few": ({POSTED % 200: "0+900x20", POSTED % 503: "0+1x20"}, 15, None),
+    },
+    "ServingStateOld": {
+        "four days": ({STATE_AGE: "345600x5"}, 5, JOB),
+        "since replaced": ({STATE_AGE: "345600x3 3600 3660"}, 5, None),
+    },
+    "ServingStoreDown": {
+        "for good": ({STORE_UP: "1x5 0x5"}, 10, JOB),
+        "restarted": ({STORE_UP: "1x8 0 1"}, 10, None),
+    },
+    "ServingStoreSlow": {
+        "a tenth": ({STORE % 0.05: "0+90x20", STORE % 0.5: "0+100x20", STORE % "+Inf": "0+100x20"}, 18, JOB),
+        "none": ({STORE % 0.05: "0+100x20", STORE % "+Inf": "0+100x20"}, 18, None),
     },
     "ServingFeatureMissing": {
         "more than in training": (half_of("missing", "rows", 0.1), 25, f'{JOB},feature="age"'),

@@ -52,7 +52,9 @@ def test_it_serves_what_the_daily_job_releases_from_the_servers_image(objects):
 
 def test_the_pods_command_is_alive_before_there_is_a_bundle_and_ready_after_and_needs_the_token(objects, tmp_path):
     server, (port,) = container(one(objects, "Deployment")["spec"]["template"]), free_ports(1)
-    settings, (token,) = one(objects, "ConfigMap")["data"] | {"STORE": str(tmp_path)}, server["env"]
+    settings, (token, *of_a_state) = one(objects, "ConfigMap")["data"] | {"STORE": str(tmp_path)}, server["env"]
+    assert [variable["name"] for variable in of_a_state] == ["FUNNELRANK_STATE", "FUNNELRANK_EVENTS_TOKEN"]
+    assert all(variable["valueFrom"]["secretKeyRef"]["optional"] for variable in of_a_state)
     here = {"--host": f"--host={LOOPBACK}", "--port": f"--port={port}"}
     command = [sys.executable, "-m", *(here.get(each.partition("=")[0], each) for each in expanded(server, settings))]
 

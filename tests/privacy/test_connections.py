@@ -18,6 +18,7 @@ from tests.servers.processes import LOOPBACK, tool
 COMMANDS = [
     "simulate --rows 1000 --out simulated",
     "prepare recipe.yaml",
+    "state load prepared/state store.sqlite",
     "init train --label click",
     "check job.yaml --speed",
     "plan job.yaml --gpus 2",

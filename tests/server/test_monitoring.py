@@ -3,6 +3,7 @@ import math
 import re
 
 from funnelrank.server.metrics import METRICS, PREFIX
+from funnelrank.server.state_metrics import STATE_METRICS
 from tests.k8s.manifests import ALERTS, K8S, ROOT
 from tests.server.client import serving
 from tests.servers.prometheus import prometheus
@@ -17,6 +18,7 @@ def test_the_dashboards_row_and_the_alerts_read_what_a_server_gives_and_the_manu
         each.replace("$server", "workers").replace("$__rate_interval", "1m") for each in queries if PREFIX in each
     ]
     series = set(re.findall(rf"{PREFIX}\w+", str(ALERTS)))
+    series = {name for name in series if not name.removeprefix(PREFIX).startswith(tuple(STATE_METRICS))}  # tests/state
     with serving(bundle, tmp_path) as server, prometheus(tmp_path, [server.port]) as scraper:
 
         def has_rates():

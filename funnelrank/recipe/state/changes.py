@@ -31,6 +31,10 @@ class Changes:
         self.earliest_request = clock - OLDEST_REQUEST
         self.oldest_accepted = clock - LATEST_ARRIVAL
 
+    def advance(self, clock: int) -> None:
+        """Notes the clock that the new rows have reached, so that those which every request may see are merged."""
+        self.earliest_request = clock - OLDEST_REQUEST
+
     def read(self, keys: Sequence[bytes | None]) -> list[bytes]:
         """Returns each key's content, in one round trip. That of None is empty."""
         pending = self.pending

@@ -92,6 +92,7 @@ class GenerationWriter:
         end = microseconds(recipe.layout.description.end)
         for start, stop in zip(starts, [*starts[1:], 2**63 - 1], strict=False):
             with self._changing(min(start, end)) as changes:
+                changes.advance(min(stop, end))
                 new_events = recipe.tables["events"].from_arrow(events.between(start, stop))
                 mark_as_prepared(recipe, "events", new_events, changes)
                 new_outcomes = {}

@@ -161,6 +161,7 @@ def add_body(
 
     events = new_rows("events", body.events)
     outcomes = {name: new_rows(f"outcomes.{name}.table", rows) for name, rows in body.outcomes.items()}
+    changes.advance(head.clock)
     take_in(recipe, events, outcomes, changes)
     return counts
 

@@ -147,6 +147,51 @@ spec:
             summary: "One request in 100 to {{ $labels.job }} takes over 250 ms."
             action: Add workers or replicas, or send fewer candidates.
 
+        # This rule and the next four are for servers that have a state.
+        - alert: FunnelrankServingFeedStopped
+          expr: min by (job) (funnelrank_serving_newest_event_age_seconds{table="events"}) > 15 * 60
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "The newest event that {{ $labels.job }} knows is {{ $value | humanizeDuration }} old."
+            action: Check the service that posts to /events. Until it is back, every counter fades, and new items stay unknown.
+
+        - alert: FunnelrankServingEventsRefused
+          expr: |
+            sum by (job) (rate(funnelrank_serving_event_requests_total{code!="200"}[5m]))
+            / sum by (job) (rate(funnelrank_serving_event_requests_total[5m])) > 0.01
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.job }} refuses {{ $value | humanizePercentage }} of the bodies that are posted to it."
+            action: Read the error in the sender's log. For 503, check the store, or post fewer and larger bodies.
+
+        - alert: FunnelrankServingStateOld
+          expr: min by (job) (funnelrank_serving_state_age_seconds) > 3 * 86400
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.job }} serves a state that is over three days old."
+            action: Check that `prepare` runs each day, and `state load` after it. A server's log says if it has refused a state.
+
+        - alert: FunnelrankServingStoreDown
+          expr: min by (job) (funnelrank_serving_store_up) == 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "A server of {{ $labels.job }} cannot use its store."
+            action: Read the error that its /readyz gives. If the store came back empty, run `funnelrank state load`.
+
+        - alert: FunnelrankServingStoreSlow
+          expr: |
+            histogram_quantile(
+              0.99, sum by (job, le) (rate(funnelrank_serving_store_seconds_bucket{operation="read"}[5m]))
+            ) > 0.05
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "One read in 100 from the store of {{ $labels.job }} takes over 50 ms."
+            action: Check the store's CPU, memory and disk, and the network to it. Post smaller bodies.
+
         - alert: FunnelrankServingFeatureMissing
           expr: |
             sum by (job, feature) (rate(funnelrank_serving_feature_missing_total[10m]))
