@@ -42,6 +42,7 @@ nav:
       - reference/gate.md
       - reference/serving.md
       - reference/http.md
+      - reference/state.md
       - reference/storage.md
       - reference/kubernetes.md
       - reference/monitoring.md

@@ -214,7 +214,7 @@ def state(
     ],
     force: Annotated[
         bool,
-        typer.Option("--force", help="Replace even the state of another folder or recipe, or a later one."),
+        typer.Option("--force", help="Replace even the state of another folder or recipe, or lose posted rows."),
     ] = False,
     json: Json = False,
 ) -> None:

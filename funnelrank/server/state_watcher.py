@@ -7,12 +7,24 @@ import time
 from funnelrank.errors import Error
 from funnelrank.recipe.state.description import DESCRIPTION
 from funnelrank.recipe.state.layout import stamp_of
+from funnelrank.recipe.state.live import LiveState, current_time
 from funnelrank.recipe.state.loading import follow_state
 from funnelrank.recipe.state.source import StateSource
+from funnelrank.recipe.state.value_types import format_time
 from funnelrank.storage import Location
 
 log = logging.getLogger(__name__)
 _SECONDS_BEFORE_TRYING_AGAIN = 60
+_STALE_AFTER = 2 * 86_400 * 10**6
+
+
+def warn_if_stale(state: LiveState) -> None:
+    newest = state.head().newest_by_table["events"]
+    if newest < current_time() - _STALE_AFTER:
+        log.warning(
+            "The newest event is at %s. A request with no `time` is scored now, when the counters have faded.",
+            format_time(newest),
+        )
 
 
 class StateWatcher:

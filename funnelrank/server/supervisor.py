@@ -24,7 +24,7 @@ from funnelrank.scorer.bundle import describe_bundle
 from funnelrank.scorer.completion import require_same_definitions
 from funnelrank.server.access import Access, Address
 from funnelrank.server.stage import NOT_ACCEPTING, SETTINGS_VARIABLE, Stage, new_stage
-from funnelrank.server.state_watcher import StateWatcher
+from funnelrank.server.state_watcher import StateWatcher, warn_if_stale
 from funnelrank.server.watcher import Watcher
 from funnelrank.storage import Location
 
@@ -48,7 +48,8 @@ def supervise(
     the start.
     """
     with _until_signalled(), _listen(address) as listener, new_stage(workers) as stage:
-        watcher = Watcher(bundle, stage, LiveState(open_store(source.store)) if source else None)
+        state = LiveState(open_store(source.store)) if source else None
+        watcher = Watcher(bundle, stage, state)
         stop = threading.Event()
         if source and source.folder:
             state_watcher = StateWatcher(source, source.folder)
@@ -59,6 +60,8 @@ def supervise(
                 state_watcher.poll()
         if not wait:
             watcher.poll()
+        if state and not wait:
+            warn_if_stale(state)
         if source and source.folder:
             threading.Thread(target=state_watcher.watch, args=(poll, stop), name="state", daemon=True).start()
         secrets = json.dumps({"access": asdict(access), "store": source.store if source else None})

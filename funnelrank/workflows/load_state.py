@@ -16,7 +16,7 @@ def load_state(state: str | os.PathLike[str], store: str | os.PathLike[str], *, 
 
     `store` is the URL of a Valkey or Redis database, or the file of an embedded store. Rows that were posted to it,
     and that the state lacks, are kept. Without `force`, it refuses to replace the state of another folder or another
-    recipe, or to go back to one that would lose posted rows.
+    recipe, or to load one that would lose posted rows.
 
     Returns a dict with the `store`, without any password, the time at which the state's events `end`, and how many
     posted rows were `kept`.

@@ -1,6 +1,7 @@
 """What a store does with bad, repeated, late and crowded rows, and how it stays bounded."""
 
 import math
+import shutil
 import subprocess
 import sys
 import threading
@@ -200,6 +201,22 @@ def test_a_state_that_would_break_the_servers_or_lose_rows_needs_force(state, st
         with pytest.raises(UserError, match=message):
             funnelrank.load_state(later, store)
     assert funnelrank.load_state(later, store, force=True)["kept"] == 1
+
+
+def test_posted_rows_outlast_a_new_type_in_an_unread_column_and_stop_a_state_that_they_do_not_fit(store, tmp_path):
+    def load_with(column, values, **options):
+        raw = raw_tables()
+        raw.tables["shown"] = raw.tables["shown"].drop_columns(column).append_column(column, pa.array(values))
+        shutil.rmtree(tmp_path / "logs", ignore_errors=True)
+        return funnelrank.load_state(raw.prepare(tmp_path) / "state", store, **options)["kept"]
+
+    load_with("slot", [0.5, 1.5])
+    Features(store).state.record({"events": [event(slot=2.5)]})
+    assert load_with("slot", [0, 1]) == 1
+    with pytest.raises(UserError, match=r'would be lost: events\[0]: column "item"'):
+        load_with("item", ["1", "a"])
+    assert of_item(Features(store), 100)["item_count_3d"] > 0.99
+    assert load_with("item", ["1", "a"], force=True) == 0
 
 
 def test_a_load_that_another_overtakes_ends_and_the_store_is_served_throughout(features, state, store, monkeypatch):

@@ -66,7 +66,7 @@ def load_into(store: Store, state: Location, force: bool) -> dict[str, Any]:
         recipe = LiveRecipe(StateLayout.read(state), os.urandom(4))
         if not force:
             _require_successor(recipe.layout, store)
-        return _Load(state, recipe, store).run()
+        return _Load(state, recipe, store, force).run()
     except pa.ArrowException as error:
         raise Damaged.at(state) from error
 
@@ -102,7 +102,8 @@ def _require_successor(layout: StateLayout, store: Store) -> None:
 
 
 class _Load:
-    def __init__(self, state: Location, recipe: LiveRecipe, store: Store) -> None:
+    def __init__(self, state: Location, recipe: LiveRecipe, store: Store, force: bool) -> None:
+        self._force = force
         self._state = state
         self._recipe = recipe
         self._store = store
@@ -170,8 +171,13 @@ class _Load:
                 self._first_needed = sequence
             posted_at, packed = msgpack.unpackb(content_of(entry))
             try:
-                body = parse_body(recipe, packed, posted_at)
-            except UserError:
+                body = parse_body(recipe, packed, posted_at, is_replayed=True)
+            except UserError as error:
+                if not self._force:
+                    raise UserError(
+                        f"{self._state}: a posted body does not fit its tables, and would be lost: {error} To leave "
+                        "such bodies out, run `funnelrank state load --force`."
+                    ) from None
                 self._counts["unfit"] += 1
                 continue
             changes = Changes(self._store, self._head.clock)

@@ -65,7 +65,7 @@ def _plain_value(value: Any) -> Any:
     raise TypeError(f"{value!r:.60}")
 
 
-def parse_body(recipe: LiveRecipe, packed: bytes, now: int) -> PostedBody:
+def parse_body(recipe: LiveRecipe, packed: bytes, now: int, is_replayed: bool = False) -> PostedBody:
     """Returns a body's rows, or raises a `UserError` that names the first bad one."""
     body = msgpack.unpackb(packed, strict_map_key=False)
     _require_known(body, _KEYS, "The body", "a key of a body")
@@ -78,7 +78,7 @@ def parse_body(recipe: LiveRecipe, packed: bytes, now: int) -> PostedBody:
     given = sum(len(records) for records in lists if isinstance(records, list))
     _require_few(given)
 
-    events, indices = recipe.tables["events"].parse(event_records, "events")
+    events, indices = recipe.tables["events"].parse(event_records, "events", is_replayed)
     _require_past(events[recipe.time], indices, "events", now)
     times = list(events[recipe.time])
     filtered = given - len(indices)
@@ -88,7 +88,7 @@ def parse_body(recipe: LiveRecipe, packed: bytes, now: int) -> PostedBody:
     outcomes = {}
     for name in names:
         table = recipe.tables[f"outcomes.{name}.table"]
-        outcomes[name], indices = table.parse(posted["outcomes"].get(name, []), f"outcomes.{name}")
+        outcomes[name], indices = table.parse(posted["outcomes"].get(name, []), f"outcomes.{name}", is_replayed)
         _require_past(outcomes[name][table.time], indices, f"outcomes.{name}", now)
         times += outcomes[name][table.time]
         filtered -= len(indices)
@@ -97,7 +97,7 @@ def parse_body(recipe: LiveRecipe, packed: bytes, now: int) -> PostedBody:
         index = recipe.join_names[name]
         if index in tables:
             raise UserError(f'tables: "{name}" is there under two names. Give its rows in one list.')
-        tables[index], indices = recipe.tables[f"join.{index}.table"].parse(records, f"tables.{name}")
+        tables[index], indices = recipe.tables[f"join.{index}.table"].parse(records, f"tables.{name}", is_replayed)
         as_of = recipe.joins[index].as_of
         times += [now, *(tables[index][as_of] if as_of else ())]
         filtered -= len(indices)
@@ -127,7 +127,7 @@ def _require_past(times: list[int], indices: list[int], subject: str, now: int) 
 
 
 def _require_parallel(recipe: LiveRecipe, events: Rows, indices: list[int]) -> None:
-    for name in events.keys() & recipe.parallel:
+    for name in set(recipe.tables["events"].required).intersection(recipe.parallel):
         for index, items, values in zip(indices, events[str(recipe.shown)], events[name], strict=True):
             is_for_all = name in recipe.may_be_single and len(values or ()) == 1
             if values and len(values) != len(items or ()) and not is_for_all:

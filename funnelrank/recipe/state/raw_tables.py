@@ -51,8 +51,11 @@ class RawTable:
     never_null: list[str]
     when: Condition | None
 
-    def parse(self, records: Any, subject: str) -> tuple[Rows, list[int]]:
-        """Returns the rows that meet the table's `when`, and their indices. An error names its row after `subject`."""
+    def parse(self, records: Any, subject: str, is_replayed: bool) -> tuple[Rows, list[int]]:
+        """Returns the rows that meet the table's `when`, and their indices. An error names its row after `subject`.
+
+        In rows that are replayed, a column that no feature reads may have a type that the table has since left.
+        """
         if not isinstance(records, list):
             raise UserError(f"{subject}: must be a list of rows, each an object of columns.")
         for index, record in enumerate(records):
@@ -60,16 +63,18 @@ class RawTable:
                 raise UserError(f"{subject}[{index}]: is not an object. Give an object of columns for each row.")
         indices = list(range(len(records)))
         if self.when:
-            tested = self._parse_columns(records, indices, subject, [self.when.column])[self.when.column]
+            tested = self._parse_columns(records, indices, subject, [self.when.column], False)[self.when.column]
             indices = list(compress(indices, self.when.test(tested, self.types[self.when.column])))
-        return self._parse_columns([records[index] for index in indices], indices, subject, None), indices
+        return self._parse_columns([records[index] for index in indices], indices, subject, None, is_replayed), indices
 
     def from_arrow(self, rows: pa.RecordBatch | pa.Table) -> Rows:
         """Returns the required columns of rows that a state has kept."""
         columns = {folded(name): rows[name] for name in rows.schema.names}
         return {name: self.types[name].from_arrow(columns[name]) for name in self.required if name != ROW_ID}
 
-    def _parse_columns(self, records: list[Any], indices: list[int], subject: str, names: list[str] | None) -> Rows:
+    def _parse_columns(
+        self, records: list[Any], indices: list[int], subject: str, names: list[str] | None, is_replayed: bool
+    ) -> Rows:
         """Returns the named columns, or else the required ones and any others of the table that the records have."""
         spellings = spellings_of(records)
         absent = object()
@@ -85,6 +90,9 @@ class RawTable:
                 rows[name] = self.types[name].parse(values)
                 self._check(name, rows[name])
             except BadValue as error:
+                if is_replayed and not is_required:
+                    rows[name] = values
+                    continue
                 raise UserError(f'{subject}[{indices[error.index]}]: column "{name}" {error}') from None
         return rows
 
