@@ -27,7 +27,7 @@ _USAGE = 'Send {"context": {…}, "candidates": [{…}]}; GET /schema has an exa
 _QUOTED_CHARACTERS = 40  # of an unknown key, which may be as long as the body
 
 
-def score_body(bundle: LoadedBundle, body: bytearray, headers: Mapping[str, str], may_explain: bool = True) -> Response:
+def score_body(bundle: LoadedBundle, body: bytearray, headers: Mapping[str, str], may_explain: bool) -> Response:
     """Scores a request's body. The response has the same format, JSON or Arrow, unless `Accept` names the other."""
     is_arrow = ARROW in headers.get("content-type", "").lower()
     accepted = headers.get("accept", "").lower()

@@ -1,4 +1,4 @@
-"""Small random raw tables that are dense with ties, late outcomes and nulls, for recipes that use every kind of feature."""
+"""Small random raw tables, dense with ties, late outcomes and nulls, for recipes with every kind of feature."""
 
 from datetime import timedelta
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow as pa
@@ -45,7 +46,7 @@ def test_newer_states_lose_no_posted_row_and_count_none_twice(store, tmp_path):
     features = Features(store)
     ends = [CUT, at(days=4, minutes=15), at(days=5, minutes=15), at(days=DAYS)]
     found = []
-    for start, stop in zip(ends, ends[1:], strict=False):
+    for start, stop in pairwise(ends):
         # A state lags behind the feed, and the feed starts again from before the state's end.
         state = raw.prepare(tmp_path / "first", max(CUT, start - timedelta(minutes=20))) / "state"
         kept = funnelrank.load_state(state, store)["kept"]

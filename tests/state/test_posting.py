@@ -171,7 +171,7 @@ def test_rows_that_may_repeat_need_an_id(tmp_path):
     recipe = RECIPE | {"events": {"path": "shown", "precision": "1s", "repeats": "keep"}}
     funnelrank.load_state(raw_tables(recipe).prepare(tmp_path) / "state", tmp_path / "store")
     state = Features(str(tmp_path / "store")).state
-    with pytest.raises(UserError, match='column "_id" is absent. The recipe has `repeats: keep`'):
+    with pytest.raises(UserError, match=r'column "_id" is absent\. The recipe has `repeats: keep`'):
         state.record({"events": [event()]})
     assert state.record({"events": [event(_id="a"), event(_id="b"), event(_id="a")]})["new"] == 2
 

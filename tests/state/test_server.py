@@ -10,11 +10,16 @@ import jsonschema
 import orjson
 import pyarrow as pa
 import pytest
+from starlette.exceptions import HTTPException
 
 import funnelrank
 from funnelrank import UserError
+from funnelrank.scorer.model import load_model
 from funnelrank.server.access import Access, access_with_state, resolve
+from funnelrank.server.live import LoadedBundle
+from funnelrank.server.scoring import score_body
 from funnelrank.server.state_metrics import STATE_METRICS
+from funnelrank.storage import locate
 from tests.k8s.manifests import ALERTS, ROOT
 from tests.programs import run
 from tests.server.client import ARROW, serving, stream
@@ -111,6 +116,14 @@ def test_beyond_loopback_events_need_a_token_of_their_own_and_explain_needs_any(
         access_with_state(everywhere, "events", None)
     assert access_with_state(everywhere, "scoring", None) == Access("scoring", "events", may_explain=True)
     assert access_with_state(everywhere, None, None) == Access("", "events", may_explain=False)
+
+
+def test_explain_is_refused_where_anyone_could_ask(shop):
+    bundle = LoadedBundle.of(load_model(locate(shop.bundle)))
+    body = bytearray(b'{"candidates": [], "explain": true}')
+    assert score_body(bundle, body, {}, may_explain=True).status_code == 200
+    with pytest.raises(HTTPException, match="403: explain"):
+        score_body(bundle, body, {}, may_explain=False)
 
 
 def test_an_acknowledged_event_survives_a_kill_and_a_newer_state(shop, tmp_path):
