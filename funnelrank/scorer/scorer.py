@@ -164,7 +164,7 @@ class Scorer:
     def record(
         self, events: Any = (), outcomes: Mapping[str, Any] | None = None, tables: Mapping[str, Any] | None = None
     ) -> dict[str, int]:
-        """Adds what has happened to the state, as [`POST /events`](state.md#posting-rows) does.
+        """Adds what has happened to the state, as [`POST /events`](state.md) does.
 
         `events`, and each value of `outcomes` and `tables`, is a list of dicts or an Arrow table, with the columns of
         that raw table of the recipe. If a row is bad, it raises a `UserError` that names it, and nothing is added.

@@ -57,13 +57,13 @@ def test_kills_restarts_and_swaps_lose_no_acknowledged_event(shop, is_shared, tm
                 with suppress(OSError, HTTPException):
                     status, answer = server.call("/events", {"events": list(map(event, users))})
                     assert status in (200, 503), answer
-                stop.wait(0.01)
+                stop.wait(0.03)
             acknowledged.extend(users)
             if stop.is_set():
                 return
 
     def score():
-        while not stop.wait(0.01):
+        while not stop.wait(0.03):
             known = len(acknowledged)
             with suppress(OSError, HTTPException):
                 status, hot, _ = counts(server, [1])

@@ -31,7 +31,7 @@ from funnelrank.recipe.state.keys import (
 )
 from funnelrank.recipe.state.layout import StateLayout, differing_keys, stamp_of
 from funnelrank.recipe.state.live_recipe import LiveRecipe
-from funnelrank.recipe.state.posting import add_body, parse_body
+from funnelrank.recipe.state.posting import PostedBody, add_body, merged_bodies, parse_body
 from funnelrank.recipe.state.source import StateSource
 from funnelrank.recipe.state.sqlite import SqliteStore
 from funnelrank.recipe.state.store import Store, all_keys
@@ -41,6 +41,7 @@ from funnelrank.storage import Location
 
 log = logging.getLogger(__name__)
 _BODIES_AT_ONCE = 64
+_BYTES_IN_A_GROUP = 2**17
 _BODIES_IN_A_TURN = 4  # what may be left to replay when the other writers are made to wait
 _ROUNDS_OF_CATCHING_UP = 10
 
@@ -163,27 +164,45 @@ class _Load:
         return Head.unpack(packed, self._store) if packed else Head(b"", 0, 0), packed
 
     def _replay(self, sequences: range) -> None:
-        recipe = self._recipe
+        """Adds the bodies to this generation. Small ones go together, or a busy feed would outrun the load."""
+        group: list[PostedBody] = []
+        size = 0
         for sequence, entry in zip(sequences, self._store.read(list(map(journal_key, sequences))), strict=True):
-            if not entry or expiry_of(entry) - LATEST_ARRIVAL < recipe.open_from:
+            if not entry or expiry_of(entry) - LATEST_ARRIVAL < self._recipe.open_from:
                 continue
             if self._first_needed is None:
                 self._first_needed = sequence
-            posted_at, packed = msgpack.unpackb(content_of(entry))
-            try:
-                body = parse_body(recipe, packed, posted_at, is_replayed=True)
-            except UserError as error:
-                if not self._force:
-                    raise UserError(
-                        f"{self._state}: a posted body does not fit its tables, and would be lost: {error} To leave "
-                        "such bodies out, run `funnelrank state load --force`."
-                    ) from None
-                self._counts["unfit"] += 1
+            body = self._parse(entry)
+            if not body:
                 continue
-            changes = Changes(self._store, self._head.clock)
-            stamp = min(posted_at, self._head.state_end)
-            self._counts += add_body(recipe, body, self._head, changes, recipe.open_from, stamp)
-            self._write(changes.pending)
+            if group and (body.tables or size + len(entry) > _BYTES_IN_A_GROUP):  # earlier events must not see its rows
+                self._add(group)
+                group, size = [], 0
+            group.append(body)
+            size += len(entry)
+        if group:
+            self._add(group)
+
+    def _parse(self, entry: bytes) -> PostedBody | None:
+        """Returns a journal entry's body, or None if that does not fit the state and the load is forced."""
+        posted_at, packed = msgpack.unpackb(content_of(entry))
+        try:
+            return parse_body(self._recipe, packed, posted_at, is_replayed=True)
+        except UserError as error:
+            if not self._force:
+                raise UserError(
+                    f"{self._state}: a posted body does not fit its tables, and would be lost: {error} To leave such "
+                    "bodies out, run `funnelrank state load --force`."
+                ) from None
+        self._counts["unfit"] += 1
+        return None
+
+    def _add(self, group: list[PostedBody]) -> None:
+        recipe = self._recipe
+        changes = Changes(self._store, self._head.clock)
+        stamp = min(group[0].posted_at, self._head.state_end)
+        self._counts += add_body(recipe, merged_bodies(group), self._head, changes, recipe.open_from, stamp)
+        self._write(changes.pending)
 
     def _drop_the_rest(self) -> None:
         """Removes all generations but the served one and this one, and the bodies that the served state has."""

@@ -1,8 +1,8 @@
 """Checks a posted body, and adds those of its rows that a store does not have yet."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -41,6 +41,23 @@ class PostedBody:
     posted_at: int
     last_time: int
     """A state that has everything up to this time needs nothing of the body."""
+
+
+def merged_bodies(bodies: Sequence[PostedBody]) -> PostedBody:
+    """Returns the first body, with the events and the outcomes of all."""
+
+    def end_to_end(parts: list[Rows]) -> Rows:
+        merged: Rows = {name: [] for rows in parts for name in rows}
+        for rows in parts:
+            nulls = [None] * len(next(iter(rows.values())))
+            for name, values in merged.items():
+                values += rows.get(name, nulls)
+        return merged
+
+    first = bodies[0]
+    outcomes = {name: end_to_end([body.outcomes[name] for body in bodies]) for name in first.outcomes}
+    events = end_to_end([body.events for body in bodies])
+    return replace(first, events=events, outcomes=outcomes, posted_at=bodies[-1].posted_at)
 
 
 def pack_body(body: Any) -> bytes:
