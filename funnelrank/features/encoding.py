@@ -2,7 +2,7 @@
 
 from functools import cached_property, reduce
 from operator import or_
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -45,6 +45,8 @@ class Encoding(Stored):
     distributions: dict[str, Distribution] = Field(default_factory=dict)
     """For each number that a request supplies, and that had a value in that sample."""
     counts: Counts = Field(default_factory=Counts)
+    definitions: dict[str, Any] | None = None
+    """Of the recipe that prepared the training data. Only a state with the same ones can serve the model."""
 
     @cached_property
     def looked_up(self) -> list[EmbeddedFeature]:
