@@ -9,13 +9,18 @@ ENV NUMBA_CACHE_DIR=/tmp/numba
 RUN useradd --uid 1000 --create-home funnelrank
 WORKDIR /home/funnelrank
 CMD ["funnelrank", "--help"]
+# Each image first installs the project without its source, so that a change to the source reuses the dependencies.
+COPY pyproject.toml LICENSE /opt/source/
+RUN touch /opt/source/README.md
 
 # For `funnelrank serve`: no torch, no Ray and no compiler.
 FROM base AS serve
 COPY locks/cpu.txt /opt/lock.txt
-COPY pyproject.toml README.md LICENSE /opt/source/
-COPY funnelrank /opt/source/funnelrank
 RUN pip install --constraint /opt/lock.txt "/opt/source[serve]"
+
+COPY README.md /opt/source/
+COPY funnelrank /opt/source/funnelrank
+RUN pip install --no-deps /opt/source
 # By number, so that Kubernetes can see that it is not root.
 USER 1000
 
@@ -32,11 +37,13 @@ COPY locks/${STACK}.txt /opt/lock.txt
 RUN if [ "$STACK" = cpu ]; then \
       pip install --no-deps --index-url https://download.pytorch.org/whl/cpu --constraint /opt/lock.txt torch; \
     fi \
-    && pip install --no-deps --requirement /opt/lock.txt
+    && pip install --constraint /opt/lock.txt \
+      "/opt/source[$STACK,delta,iceberg,prepare,ray,serve,tensorboard,tune,xgboost]" \
+    && pip install --no-deps --constraint /opt/lock.txt torchrec
 
-COPY pyproject.toml README.md LICENSE /opt/source/
+COPY README.md /opt/source/
 COPY funnelrank /opt/source/funnelrank
-RUN pip install --no-deps --no-build-isolation /opt/source \
+RUN pip install --no-deps /opt/source \
     && python -c "from funnelrank.launch.stack import require_stack; require_stack()"
 
 USER 1000

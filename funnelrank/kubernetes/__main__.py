@@ -1,93 +1,73 @@
-"""The scheduler: checks a job, has KubeRay run it, and exits with that attempt's exit code.
+"""The scheduler: checks a command, has KubeRay run it, and exits with that attempt's exit code.
 
 The scheduler's Kubernetes Job does the retrying: after exit code 1, but not after 2. KubeRay cannot be told what to
 retry, so it would repeat a user's mistake on every GPU, and it gives up on a lost head node. A scheduler can be killed
-at any point, and the next one takes over.
+at any point, and its Job's next pod takes over.
 """
 
 import json
 import logging
-from datetime import UTC, date, datetime, timedelta
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from funnelrank.cli import main
+from funnelrank import cli
 from funnelrank.cli.arguments import JobFile, Overrides
-from funnelrank.errors import Error, UserError
+from funnelrank.errors import Error, Stopped, UserError
 from funnelrank.job.load import load_job
 from funnelrank.kubernetes.attempt import Attempt
-from funnelrank.kubernetes.days import next_day, partitions
 from funnelrank.kubernetes.rayjob import RayJob
 from funnelrank.storage import locate
-from funnelrank.workflows.arguments import DataLike
-from funnelrank.workflows.data import scan_data
-from funnelrank.workflows.train import plan_training
 
 log = logging.getLogger("funnelrank.kubernetes")
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 Template = Annotated[str, typer.Option(envvar="TEMPLATE", help="The suspended RayJob to copy.")]
+JobUid = Annotated[str, typer.Option(envvar="JOB_UID", help="The uid of the Kubernetes Job that this pod belongs to.")]
 
 
 @app.command()
-def once(job: JobFile, template: Template, run: Annotated[str, typer.Option()], overrides: Overrides = None) -> None:
-    """Trains one run."""
-    rayjob = RayJob(template)
-    attempt, has_ended = rayjob.inherited_attempt()
-    if attempt and not has_ended:
-        _await_success(rayjob, attempt)
-    elif not (attempt and attempt.has_succeeded()):
-        _run_attempt(rayjob, run, ["funnelrank", "train"], job, overrides or [])
-
-
-@app.command()
-def daily(
+def once(
     job: JobFile,
     template: Template,
-    runs: Annotated[str, typer.Option(help="The folder that holds each day's run.")],
-    train: Annotated[str, typer.Option(help="The dt=DAY folders to train on.")],
-    gate: Annotated[str, typer.Option(help="The dt=DAY folders that the gate judges on.")],
-    bundle: Annotated[str, typer.Option(help="The bundle that is served.")],
+    job_uid: JobUid,
+    run: Annotated[str, typer.Option()],
     overrides: Overrides = None,
-    first_day: Annotated[datetime | None, typer.Option(envvar="FIRST_DAY", formats=["%Y-%m-%d"])] = None,
-    allow_drop: Annotated[list[str] | None, typer.Option(envvar="ALLOW_DROP")] = None,
 ) -> None:
-    """Trains, gates and releases each day that has no decision yet, up to yesterday."""
-    rayjob = RayJob(template)
-    attempt, has_ended = rayjob.inherited_attempt()
-    if attempt and not has_ended:
-        _await_success(rayjob, attempt)
-    release = ["funnelrank.kubernetes.release", f"--bundle={bundle}"]
-    release += [f"--allow-drop={name}" for name in allow_drop or ()]
-    first_date = first_day.date() if first_day else None
-    while True:
-        day = next_day(locate(runs), locate(bundle), first_date, _yesterday())
-        if not day:
-            return
-        log.info("Training on %s, from %s.", ", ".join(map(str, day.days)), day.warm_start or "scratch")
-        gate_data = partitions(locate(gate), day.days[-1:])
-        day_overrides = [*(overrides or ()), *day.overrides(locate(train))]
-        program = [*release, f"--gate={json.dumps(gate_data)}"]
-        _run_attempt(rayjob, str(day.run), program, job, day_overrides, gate_data)
+    """Runs `funnelrank train`, once the job and its data have passed its checks."""
+    from funnelrank.workflows.train import plan_training  # slow to import, so it waits for the signal's handler
+
+    all_overrides = [*(overrides or ()), f"run.dir={json.dumps(run)}"]
+    attempt = Attempt(str(locate(run) / "attempts"), ["train", job, *all_overrides])
+    _see_through(RayJob(template, job_uid), attempt, lambda: plan_training(load_job(job, all_overrides)))
 
 
-def _yesterday() -> date:
-    return datetime.now(UTC).date() - timedelta(days=1)
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def cycle(context: typer.Context, template: Template, job_uid: JobUid) -> None:
+    """Runs `funnelrank cycle` with the same arguments, once the job has loaded and the log has been found."""
+    from funnelrank.workflows.cycle import check_cycle
+
+    command = typer.main.get_group(cli.app).commands["cycle"]
+    given = command.make_context("funnelrank cycle", list(context.args)).params
+    attempt = Attempt(str(locate(given["out"]) / ".attempts"), ["cycle", *context.args])
+    check = partial(check_cycle, given["job"], given["logs"], given["overrides"] or (), given["since"])
+    _see_through(RayJob(template, job_uid), attempt, check)
 
 
-def _run_attempt(
-    rayjob: RayJob, run: str, program: list[str], job: str, overrides: list[str], needed_data: DataLike = ()
-) -> None:
-    """Runs `program` on the job in a new RayJob, and raises if it fails.
+def _see_through(rayjob: RayJob, attempt: Attempt, check: Callable[[], object]) -> None:
+    """Takes over this Job's attempt if it runs or has succeeded, and otherwise starts `attempt`. Raises if it fails.
 
-    It requests no GPU until the job has passed the checks of `train`, and `needed_data` exists.
+    No GPU is requested until `check` has passed.
     """
-    overrides = [*overrides, f"run.dir={json.dumps(run)}"]
-    attempt = Attempt(run, [*program, job, *overrides])
+    earlier, has_ended = rayjob.own_attempt()
+    if earlier and (not has_ended or earlier.has_succeeded()):
+        _await_success(rayjob, earlier)
+        return
     try:
-        if needed_data:
-            scan_data(needed_data)
-        plan_training(load_job(job, overrides))
+        check()
     except UserError as error:
         attempt.record_end(error.exit_code, str(error))
         raise
@@ -112,5 +92,12 @@ def _await_success(rayjob: RayJob, attempt: Attempt) -> None:
     raise Error(end["error"])
 
 
+def _leave(*_: object) -> None:
+    """Exits without waiting for any thread. As a container's first process, it would otherwise ignore SIGTERM."""
+    os.write(2, b"Stopped by a signal. A RayJob that has started goes on.\n")
+    os._exit(Stopped.exit_code)
+
+
 if __name__ == "__main__":
-    main(app)
+    signal.signal(signal.SIGTERM, _leave)
+    cli.main(app)

@@ -1,4 +1,4 @@
-"""One attempt at a run, on its own cluster. Its log and exit code go in the run's folder, which outlives the pods.
+"""One attempt at a command, on its own cluster. Its log and exit code go in storage, which outlives the pods.
 
 Run as a program, it is the RayJob's entrypoint.
 """
@@ -20,7 +20,6 @@ from funnelrank.runs.documents import Format
 from funnelrank.storage import Location, locate
 
 log = logging.getLogger(__name__)
-ATTEMPTS = "attempts"
 VARIABLE = "FUNNELRANK_ATTEMPT"
 """The head pod's environment variable that holds the attempt. In the entrypoint, two shells would mangle it."""
 _SECONDS_BETWEEN_WRITES = 10  # of the log
@@ -36,10 +35,10 @@ def _new_name() -> str:
 class Attempt:
     """A command to run, and where it is recorded. `str` writes it as JSON, and `parse` reads that back."""
 
-    run: str
-    """The run's folder."""
-    command: list[str]
-    """A module to run, and its arguments."""
+    folder: str
+    """The folder of the attempts' logs and ends."""
+    arguments: list[str]
+    """The arguments of `funnelrank`."""
     name: str = field(default_factory=_new_name)
 
     @classmethod
@@ -51,11 +50,11 @@ class Attempt:
 
     @property
     def log(self) -> Location:
-        return locate(self.run) / ATTEMPTS / f"{self.name}.log"
+        return locate(self.folder) / f"{self.name}.log"
 
     @property
     def _end_file(self) -> Location:
-        return locate(self.run) / ATTEMPTS / f"{self.name}.json"
+        return locate(self.folder) / f"{self.name}.json"
 
     def end(self) -> dict[str, Any] | None:
         """Returns the recorded `exit_code` and `error`, or None if no end has been recorded."""
@@ -79,7 +78,7 @@ def run(attempt: Attempt) -> int:
     done = threading.Event()
     log_thread = threading.Thread(target=_keep_storing_log, args=(attempt, lines, done), daemon=True)
     log_thread.start()
-    exit_code = _run_command(attempt.command, lines)
+    exit_code = _run_command(attempt.arguments, lines)
     done.set()
     log_thread.join()
     attempt.record_end(exit_code, _last_error(lines) if exit_code else None)
@@ -101,10 +100,10 @@ def _keep_storing_log(attempt: Attempt, lines: list[str], done: threading.Event)
             log.warning("The log was not stored. %s", error)
 
 
-def _run_command(command: list[str], lines: list[str]) -> int:
-    """Runs a module, printing its output and appending it to `lines`. Returns the exit code, as a shell would."""
-    arguments = [sys.executable, "-u", "-m", *command]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as process:
+def _run_command(arguments: list[str], lines: list[str]) -> int:
+    """Runs `funnelrank`, printing its output and appending it to `lines`. Returns the exit code, as a shell would."""
+    command = [sys.executable, "-u", "-m", "funnelrank", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as process:
         for line in process.stdout or ():
             lines.append(line)
             print(line, end="", flush=True)

@@ -18,6 +18,7 @@ from funnelrank.kubernetes.attempt import VARIABLE, Attempt
 log = logging.getLogger(__name__)
 _SERVICE_ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 _FINAL_STATUSES = ("Complete", "Failed", "ValidationFailed")
+_JOB_ANNOTATION = "funnelrank/job-uid"
 JsonObject = dict[str, Any]
 
 
@@ -26,13 +27,18 @@ class _Unavailable(Error):
 
 
 class RayJob:
-    """Starts and watches the copy of a template, through the Kubernetes API."""
+    """Starts and watches the copy of a template, through the Kubernetes API.
 
-    def __init__(self, template_name: str) -> None:
+    A copy belongs to the Job whose scheduler started it. Another Job may have other settings, or be a day later, so
+    the copy's result says nothing about that Job's work.
+    """
+
+    def __init__(self, template_name: str, job_uid: str) -> None:
         template = _call_api("GET", template_name)
         if not template:
             raise UserError(f"TEMPLATE: there is no RayJob {template_name}. Apply the whole overlay.")
         self._template = template
+        self._job_uid = job_uid
         self.name = template_name.replace("-template", "", 1)
         if self.name == template_name:
             raise UserError(
@@ -41,28 +47,24 @@ class RayJob:
             )
         self._poll_seconds = float(os.environ.get("POLL_SECONDS", 15))
 
-    def inherited_attempt(self) -> tuple[Attempt | None, bool]:
-        """Returns the attempt that an earlier scheduler started from this template, and whether it has ended.
+    def own_attempt(self) -> tuple[Attempt | None, bool]:
+        """Returns the attempt that an earlier pod of this Job started, and whether it has ended.
 
         If there is no such attempt, it returns `(None, True)`.
         """
         rayjob = _call_api("GET", self.name)
-        if not rayjob:
-            return None, True
-        owner_uids = [owner["uid"] for owner in rayjob["metadata"].get("ownerReferences", [])]
-        if self._template["metadata"]["uid"] not in owner_uids:
+        if not rayjob or not self._is_own(rayjob):
             return None, True
         environment = _head_environment(rayjob["spec"])
         (text,) = [variable["value"] for variable in environment if variable["name"] == VARIABLE]
         return Attempt.parse(text), _has_ended(rayjob)
 
     def start(self, attempt: Attempt) -> None:
-        """Replaces the previous copy with one that runs the attempt.
+        """Waits for the previous copy to end, and replaces it with one that runs the attempt.
 
         The template owns the copy, so deleting the template deletes both.
         """
-        while _call_api("DELETE", self.name):
-            time.sleep(self._poll_seconds)
+        self._remove_previous()
         spec = copy.deepcopy(self._template["spec"])
         spec["suspend"] = False
         _head_environment(spec).append({"name": VARIABLE, "value": str(attempt)})
@@ -70,20 +72,41 @@ class RayJob:
         template_metadata = self._template["metadata"]
         owner = type_meta | {"name": template_metadata["name"], "uid": template_metadata["uid"]}
         metadata = {"name": self.name, "labels": template_metadata["labels"], "ownerReferences": [owner]}
+        metadata["annotations"] = {_JOB_ANNOTATION: self._job_uid}
         _call_api("POST", "", type_meta | {"metadata": metadata, "spec": spec})
 
     def wait(self) -> JsonObject | None:
-        """Waits for the copy to end. Returns its final status, or None if someone deleted it."""
+        """Waits for this Job's copy to end. Returns its final status, or None if someone deleted or replaced it."""
+        while True:
+            rayjob = self._read()
+            if not rayjob or not self._is_own(rayjob):
+                return None
+            if _has_ended(rayjob):
+                return rayjob["status"]
+            time.sleep(self._poll_seconds)
+
+    def _remove_previous(self) -> None:
+        """Returns once there is no copy. One that is running is left to end by itself."""
+        rayjob = self._read()
+        if rayjob and not _has_ended(rayjob):
+            log.info("Waiting for the RayJob %s, which another Job started. Delete it to stop it now.", self.name)
+        while rayjob:
+            if _has_ended(rayjob):
+                _call_api("DELETE", self.name)
+            time.sleep(self._poll_seconds)
+            rayjob = self._read()
+
+    def _read(self) -> JsonObject | None:
+        """Returns the copy, if there is one. It waits out an API server that is away, as during an upgrade."""
         while True:
             try:
-                rayjob = _call_api("GET", self.name)
-                if not rayjob:
-                    return None
-                if _has_ended(rayjob):
-                    return rayjob["status"]
-            except _Unavailable as error:  # as during an upgrade, which the job itself does not notice
+                return _call_api("GET", self.name)
+            except _Unavailable as error:
                 log.warning("%s", error)
             time.sleep(self._poll_seconds)
+
+    def _is_own(self, rayjob: JsonObject) -> bool:
+        return rayjob["metadata"].get("annotations", {}).get(_JOB_ANNOTATION) == self._job_uid
 
 
 def _has_ended(rayjob: JsonObject) -> bool:

@@ -1,5 +1,6 @@
 # Put your own features and tasks here. These fit the logs of `funnelrank simulate`.
 # The scheduler sets run.dir, data.train, data.valid, launch.workers and launch.cpus_per_worker.
+# For the daily overlay, say which labels arrive late, as in `cycle: {windows: {conversion: 7d}}`.
 run:
   dir: runs/rehearsal
 data:

@@ -36,6 +36,9 @@ spec:
             - launch.cpus_per_worker=$(CPUS_PER_WORKER)
           env:
             - {name: TEMPLATE, value: funnelrank-template}
+            - name: JOB_UID  # a pod takes over only an attempt that its own Job started
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
           envFrom:
             - configMapRef: {name: funnelrank-settings}
             - secretRef: {name: funnelrank-storage, optional: true}

@@ -9,4 +9,4 @@ resources: [deployment.yaml, service.yaml]
 components: [../site]
 configMapGenerator:
   - name: funnelrank-settings
-    literals: [BUNDLE=bundles/daily]  # under STORE
+    literals: [BUNDLE=cycles/daily/current]  # under STORE

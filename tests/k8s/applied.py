@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,10 +35,15 @@ class Applied:
         (folder / "namespace").write_text("funnelrank")
         (folder / "ca.crt").symlink_to(server.certificate)
         self.env = os.environ | self.overlay.settings | {"WORKERS": "1", "CPUS_PER_WORKER": "1"} | settings
-        self.env |= {each["name"]: each["value"] for each in container(pod)["env"]}
+        self.env |= {each["name"]: each["value"] for each in container(pod)["env"] if "value" in each}
+        self.replace_job()
         self.env |= {"KUBERNETES_SERVICE_HOST": LOOPBACK, "KUBERNETES_SERVICE_PORT": str(server.port)}
         self.env |= {"ACCOUNT_FOLDER": str(folder), "POLL_SECONDS": "0.1"}
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+    def replace_job(self, **settings):
+        """Makes the next schedulers the pods of a new Job, as the next night does, or deleting and applying it."""
+        self.env |= {"JOB_UID": str(uuid.uuid4())} | settings
 
     def scheduler(self):
         file, command = job_file(self.job, self._folder), expanded(container(self.overlay.scheduler), self.env)

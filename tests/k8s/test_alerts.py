@@ -1,13 +1,17 @@
 """`promtool test rules`, on series of one sample a minute. Each alert has cases that fire and cases that do not."""
 
+import re
+
 import pytest
 import yaml
 
-from tests.k8s.manifests import ALERTS, ROOT, RULES
+from funnelrank.releases.metrics import METRICS as CYCLE_METRICS
+from tests.k8s.manifests import ALERTS, K8S, ROOT, RULES
 from tests.servers.prometheus import promtool
 
 STEP, END = 'last_step_timestamp_seconds{run="a"}', 'end_timestamp_seconds{run="a"}'
-DAILY_END = 'end_timestamp_seconds{run="s3://b/runs/daily/%s"}'
+PERIOD, ASIDE = 'cycle_period_seconds{job="a"}', 'cycle_set_aside{job="a",task="buy",pod="%s"}'
+DECIDED, SERVED = 'cycle_decided_timestamp_seconds{job="a"}', 'cycle_served_timestamp_seconds{job="a"}'
 SAVED, RESTARTS = 'last_checkpoint_timestamp_seconds{run="a"}', 'restarts_total{run="a",pod="%s"}'
 PHASE = 'step_phase_seconds_sum{run="a",rank="%d",phase="%s"}'
 CALIBRATION = 'validation_calibration_ratio{run="a",task="buy"}'
@@ -23,8 +27,28 @@ def half_of(part, whole, in_training):
     return {f'serving_feature_{name}{{job="a",feature="age"}}': values for name, values in series.items()}
 
 
+def hours_ago(series, hours, period_hours):
+    return {series: f"{-3600 * hours}", PERIOD: f"{3600 * period_hours}"}
+
+
 # For each alert and story: the series, the minute to look at, and the labels that it fires with, if it does.
 CASES = {
+    "CycleLate": {
+        "a night was missed": (hours_ago(DECIDED, 75, 24), 0, JOB),
+        "tonight's run has taken 20 hours": (hours_ago(DECIDED, 48 + 3 + 20, 24), 0, None),
+        "an hourly one has stopped": (hours_ago(DECIDED, 5, 1), 0, JOB),
+        "an hourly one runs": (hours_ago(DECIDED, 3, 1), 0, None),
+    },
+    "CycleModelOld": {
+        "three days without a release": (hours_ago(SERVED, 51 + 72, 24), 0, JOB),
+        "two days without": (hours_ago(SERVED, 51 + 48, 24), 0, None),
+        "an hourly one, for a day": (hours_ago(SERVED, 25, 1), 0, JOB),
+        "an hourly one, for a night": (hours_ago(SERVED, 8, 1), 0, None),
+    },
+    "CyclePeriodSetAside": {
+        "once for two servers": ({ASIDE % 1: "0 1x5", ASIDE % 2: "0 1x5"}, 5, f'{JOB},task="buy"'),
+        "the next day is sound": ({ASIDE % 1: "1x3 0 0"}, 5, None),
+    },
     "RunStalled": {
         "hung": ({STEP: "0+60x10 600x30", END: "0x40"}, 35, A),
         "dead": ({STEP: "0+60x10 stale", END: "0x10 stale"}, 120, A),
@@ -35,11 +59,6 @@ CASES = {
     "RestartLoop": {
         "on new pods": ({RESTARTS % 1: "0x9 1x9 stale", RESTARTS % 2: "_x25 2x9 3x9"}, 40, A),
         "long ago": ({RESTARTS % 1: "0+1x5 5x90"}, 90, None),
-    },
-    "DailyRunMissing": {
-        "a day is late": ({DAILY_END % 1: "0 60 stale"}, 37 * 60, ""),
-        "on time": ({DAILY_END % 1: "0 60 stale", DAILY_END % 2: "_x1440 86400 stale"}, 37 * 60, None),
-        "the first is training": ({DAILY_END % 1: "0x2300"}, 37 * 60, None),
     },
     "CheckpointFailed": {
         "and the run ended": ({'checkpoint_failures_total{run="a"}': "0x5 1 stale"}, 20, A),
@@ -85,6 +104,7 @@ CASES = {
     "ServingBundleOld": {
         "four days": ({AGE: "345600x5"}, 5, JOB),
         "since replaced": ({AGE: "345600x3 60 120"}, 5, None),
+        "a cycle's": ({AGE: "345600x5", SERVED: "0x5"}, 5, None),
     },
     "ServingErrors": {
         "overloaded": ({ANSWERED % 200: "0+90x20", ANSWERED % 503: "0+10x20"}, 15, JOB),
@@ -134,3 +154,8 @@ def test_the_rules_load_as_a_plain_rule_file(tmp_path):
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(RULES))
     code, said = promtool("check", "rules", tmp_path / "rules.yaml")
     assert code == 0 and f"{len(CASES)} rules found" in said
+
+
+def test_the_cycles_alerts_and_panels_read_only_metrics_that_it_writes():
+    used = set(re.findall(r"funnelrank_cycle_(\w+)", str(RULES) + (K8S / "components/prometheus/dashboard.json").read_text()))
+    assert used and used <= CYCLE_METRICS.keys()

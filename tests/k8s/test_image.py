@@ -1,6 +1,7 @@
 """What the images must hold. No test builds one."""
 
 import re
+import tomllib
 
 from tests.k8s.manifests import ROOT
 
@@ -16,7 +17,17 @@ def test_the_training_image_can_compile_and_finds_the_driver_on_gke_and_infiniba
     )
 
 
-def test_the_servers_image_installs_only_its_extra_and_no_image_runs_as_root():
-    (installed,) = re.findall(r"(?:pip|apt-get) install (.*)", STAGES["base"] + STAGES["serve"])
-    assert installed == '--constraint /opt/lock.txt "/opt/source[serve]"'
+def extras(stage):
+    (names,) = re.findall(r'--constraint /opt/lock.txt[ \\\n]+"/opt/source\[(.*)\]"', STAGES[stage])
+    return set(names.split(","))
+
+
+def test_the_training_image_has_every_extra_but_the_developers_and_the_servers_image_only_its_own():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert extras("train") == declared.keys() - {"dev", "cpu", "cuda"} | {"$STACK"}
+    assert extras("serve") == {"serve"} and "apt-get" not in STAGES["base"] + STAGES["serve"]
+    assert "--requirement" not in str(STAGES)  # a lock lists the developers' packages too
+
+
+def test_no_image_runs_as_root():
     assert all(re.findall("^USER (.*)", STAGES[name], re.M) == ["1000"] for name in ("serve", "train"))

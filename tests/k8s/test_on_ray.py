@@ -1,14 +1,13 @@
 """Each overlay from its scheduler to its run: an API server, two Ray nodes and S3, with smaller sizes."""
 
+import json
 import subprocess
-from datetime import UTC, datetime, timedelta
 
 import pytest
 from pyarrow.fs import FileSelector
 
 import funnelrank
 from funnelrank.kubernetes.attempt import VARIABLE
-from funnelrank.kubernetes.days import DECISION
 from funnelrank.runs.folder import SUMMARY, RunFolder
 from funnelrank.storage import locate
 from tests.k8s.applied import FAILED, SUCCEEDED, applied
@@ -52,7 +51,7 @@ def test_an_overlay_trains_with_its_own_command_and_job_file_and_leaves_no_secre
                 wait_for(lambda: "rows/s" in cluster.log(attempt.name), submitted, pause=0.1)
                 hook = container(overlay.overlay.worker)["lifecycle"]["preStop"]["exec"]["command"]
                 subprocess.run(hook, env=cluster.env, check=True, timeout=120)
-                step = RunFolder(locate(attempt.run)).checkpoints.latest().progress.step
+                step = RunFolder(locate(attempt.folder).parent).checkpoints.latest().progress.step
                 assert submitted.wait(60) != 0
                 overlay.report(FAILED)
                 assert scheduler.wait(60) == 1 and f"with a checkpoint at step {step}." in attempt.end()["error"]
@@ -60,7 +59,7 @@ def test_an_overlay_trains_with_its_own_command_and_job_file_and_leaves_no_secre
             attempt = finish(cluster, overlay, scheduler)
             assert scheduler.wait(60) == 0
 
-    run = RunFolder(locate(attempt.run))
+    run = RunFolder(locate(attempt.folder).parent)
     assert SUMMARY.read(run.summary)["rows"] == ROWS * overlay.job["train"]["epochs"]
     assert run.job().launch.workers == [workers, workers]
     assert ("Resuming from step" in attempt.log.read_text()) == is_evicted
@@ -71,17 +70,16 @@ def test_an_overlay_trains_with_its_own_command_and_job_file_and_leaves_no_secre
 
 
 def test_the_schedule_releases_its_first_day_and_starts_and_judges_the_second_by_it(server, cluster, s3, tmp_path):
-    store, days = f"s3://{s3.bucket}/daily", [datetime.now(UTC).date() - timedelta(back) for back in (2, 1)]
-    for seed, folder in enumerate(f"{store}/logs/{name}/dt={day}" for name in ("train", "valid") for day in days):
+    store, days = f"s3://{s3.bucket}/daily", ["2026-05-01", "2026-05-02", "2026-05-03"]
+    for seed, day in enumerate(days):
+        folder = f"{store}/logs/dt={day}"
         funnelrank.simulate(rows=4 * ROWS, out=folder, seed=seed)
         (locate(folder) / "_SUCCESS").write_text("")
-    with (
-        applied(server, "daily", tmp_path, 800, STORE=store, FIRST_DAY=str(days[0])) as overlay,
-        overlay.scheduler() as scheduler,
-    ):
-        first, second = (finish(cluster, overlay, scheduler) for _ in days)
+    with applied(server, "daily", tmp_path, 800, STORE=store) as overlay, overlay.scheduler() as scheduler:
+        attempt = finish(cluster, overlay, scheduler)
         assert scheduler.wait(60) == 0
-    assert f"Released to {store}/bundles/daily." in first.log.read_text()
-    assert f"Warm start from {first.run}/" in second.log.read_text()
-    decision = DECISION.read(locate(second.run) / "decision.json")
-    assert "click" in decision["tasks"] and decision["passed"] == ("Released to" in second.log.read_text())
+    out = locate(f"{store}/cycles/daily")
+    first, second = (json.loads((out / day / "decision.json").read_text()) for day in days[:2])
+    assert first["passed"] and second["warm_start"] == second["compared_with"] == days[0]
+    assert (out / "current" / "bundle.json").is_file()
+    assert f"Still to be decided: {days[2]}." in attempt.log.read_text()

@@ -20,7 +20,9 @@ def labels(template):
 
 def test_the_scheduler_has_the_heads_job_file_outlives_its_node_and_retries_all_but_a_mistake(overlay):
     scheduler, head = container(overlay.scheduler), container(overlay.head)
-    assert scheduler["env"] == [{"name": "TEMPLATE", "value": overlay.rayjob["metadata"]["name"]}]
+    template, job_uid = scheduler["env"]
+    assert template == {"name": "TEMPLATE", "value": overlay.rayjob["metadata"]["name"]}
+    assert job_uid["name"] == "JOB_UID" and "/controller-uid" in job_uid["valueFrom"]["fieldRef"]["fieldPath"]
     assert scheduler["volumeMounts"] == head["volumeMounts"] and head["envFrom"][0] in scheduler["envFrom"]
     assert overlay.scheduler["spec"]["volumes"] == overlay.head["spec"]["volumes"]
     (apart,) = overlay.head["spec"]["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
@@ -64,6 +66,12 @@ def test_the_workers_fit_the_pods_and_each_has_a_port_that_is_scraped(overlay):
         )
     for selector in (monitor["selector"], policy["podSelector"]):
         assert selector["matchLabels"].items() <= labels(overlay.worker)
+
+
+def test_the_monitor_and_the_rules_alone_have_the_label_that_kube_prometheus_stack_selects():
+    releases = {entry["kind"]: entry["metadata"].get("labels", {}).get("release") for entry in built("namespace")}
+    labelled = {kind: release for kind, release in releases.items() if release}
+    assert labelled == {"PodMonitor": "kube-prometheus-stack", "PrometheusRule": "kube-prometheus-stack"}
 
 
 def test_its_ports_are_open_to_its_own_pods_and_the_dashboard_to_the_operator(overlay):

@@ -46,7 +46,8 @@ def test_every_part_selects_the_servers_pods_and_their_port(objects):
 def test_it_serves_what_the_daily_job_releases_from_the_servers_image(objects):
     server, daily = container(one(objects, "Deployment")["spec"]["template"]), Overlay("daily")
     bundle = expanded(server, one(objects, "ConfigMap")["data"])[2]
-    assert f"--bundle={bundle}" in expanded(container(daily.scheduler), daily.settings)
+    folder, _, name = bundle.rpartition("/")
+    assert name == "current" and f"--out={folder}" in expanded(container(daily.scheduler), daily.settings)
     assert re.fullmatch(r"registry\.example\.com/\S+-serve", server["image"])
 
 

@@ -112,7 +112,7 @@ def test_promtool_finds_nothing_wrong_with_either_page(live):
 def test_every_query_of_the_dashboard_returns_data_and_every_metric_is_shown_and_described(live):
     dashboard = json.loads((K8S / "components/prometheus/dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
-    queries = [query for query in queries if "funnelrank_serving_" not in query]
+    queries = [query for query in queries if not re.search("funnelrank_(serving|cycle)_", query)]
     for query in queries:
         found = live.server.query(query.replace("$run", str(live.run)).replace("$__rate_interval", "1m"), live.ended)
         assert found and all(math.isfinite(value) for _, value in found), query
@@ -122,7 +122,7 @@ def test_every_query_of_the_dashboard_returns_data_and_every_metric_is_shown_and
     assert [name for name in METRICS if f"funnelrank_{name}" not in used or f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("name", [name for name in ALERTS if "Serving" not in name])
+@pytest.mark.parametrize("name", [name for name in ALERTS if not re.search("Serving|Cycle", name)])
 def test_an_alert_reads_series_that_exist(live, name):
     selectors = re.findall(r'funnelrank_\w+(?:\{phase="\w+"\})?', ALERTS[name]["expr"])
     assert selectors and all(live.server.query(each, live.ended) for each in selectors)

@@ -5,6 +5,35 @@ metadata:
   name: funnelrank
 spec:
   groups:
+    # Each server of a cycle's `current` repeats the cycle's metrics.
+    - name: funnelrank-cycle
+      rules:
+        # A period is decided when the next is complete, so a healthy cycle is up to two periods and a run behind.
+        - alert: FunnelrankCycleLate
+          expr: |
+            time() - max by (job) (funnelrank_cycle_decided_timestamp_seconds)
+            > 3 * max by (job) (funnelrank_cycle_period_seconds) + 3600
+          labels: {severity: critical}
+          annotations:
+            summary: "The last period that the cycle of {{ $labels.job }} decided ended {{ $value | humanizeDuration }} ago."
+            action: Read the scheduler's log, and the newest file in .attempts/ in the cycle's folder. Check that new logs arrive.
+
+        - alert: FunnelrankCycleModelOld
+          expr: |
+            time() - max by (job) (funnelrank_cycle_served_timestamp_seconds)
+            > clamp_min(5 * max by (job) (funnelrank_cycle_period_seconds), 86400)
+          labels: {severity: warning}
+          annotations:
+            summary: "The model of {{ $labels.job }} has learnt nothing of the last {{ $value | humanizeDuration }}."
+            action: Read the reasons for the last decisions on index.html in the cycle's folder.
+
+        - alert: FunnelrankCyclePeriodSetAside
+          expr: max by (job, task) (funnelrank_cycle_set_aside) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "The cycle of {{ $labels.job }} has set a period aside for {{ $labels.task }}."
+            action: Read the reason on index.html in the cycle's folder. If the period's logs are broken, write them again.
+
     - name: funnelrank
       rules:
         # These rules look back over hours, because a dead run has no metrics to scrape.
@@ -27,14 +56,6 @@ spec:
           annotations:
             summary: "{{ $labels.run }} has restarted {{ $value }} times in an hour."
             action: Look for OOMKilled pods, evictions and a bad node. Check the memory with `funnelrank plan`.
-
-        - alert: FunnelrankDailyRunMissing
-          expr: |
-            time() - max(max_over_time(funnelrank_end_timestamp_seconds{run=~".*/runs/daily/.*"}[7d]) > 0) > 36 * 3600
-          labels: {severity: critical}
-          annotations:
-            summary: No daily run has ended for 36 hours.
-            action: Read the newest file in attempts/ in the last day's folder, and the scheduler's log. Check that the day's logs have their _SUCCESS file.
 
         - alert: FunnelrankCheckpointFailed
           expr: max by (run) (max_over_time(funnelrank_checkpoint_failures_total[30m])) > 0
@@ -123,11 +144,13 @@ spec:
             action: Read a server's log. If its TMPDIR is full, give it more room. Otherwise export a good bundle before any server restarts.
 
         - alert: FunnelrankServingBundleOld
-          expr: max by (job) (funnelrank_serving_bundle_age_seconds) > 3 * 86400
+          expr: |
+            max by (job) (funnelrank_serving_bundle_age_seconds) > 3 * 86400
+            unless max by (job) (funnelrank_cycle_served_timestamp_seconds)  # which has its own alert
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.job }} serves a bundle that is over three days old."
-            action: Check that the daily job runs, and that its gate passes.
+            action: Check the job that trains and exports it.
 
         - alert: FunnelrankServingErrors
           expr: |

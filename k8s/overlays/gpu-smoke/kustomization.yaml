@@ -24,10 +24,12 @@ patches:
       - {op: replace, path: /spec/backoffLimit, value: 1}
       - {op: replace, path: /spec/template/spec/containers/0/command, value: [sh, -c]}
       # On a retry the logs already exist, so `simulate` fails and the scheduler runs anyway.
+      # A container's first process gets only the signals that it handles, hence the trap.
       - op: replace
         path: /spec/template/spec/containers/0/args
         value:
           - >-
+            trap 'exit 143' TERM;
             funnelrank simulate --rows=$(ROWS) --out=$(STORE)/simulated/$(RUN);
             exec python -m funnelrank.kubernetes once /etc/funnelrank/job.yaml --run=$(STORE)/runs/$(RUN)
             data.train=$(STORE)/simulated/$(RUN) launch.workers=$(WORKERS) launch.cpus_per_worker=$(CPUS_PER_WORKER)
