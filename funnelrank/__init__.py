@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from funnelrank.workflows.baseline import baseline
     from funnelrank.workflows.check import check
     from funnelrank.workflows.compare import compare
+    from funnelrank.workflows.cycle import cycle
     from funnelrank.workflows.describe import describe
     from funnelrank.workflows.evaluate import evaluate
     from funnelrank.workflows.export import export
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from funnelrank.workflows.predict import predict
     from funnelrank.workflows.prepare import prepare
     from funnelrank.workflows.report import report
+    from funnelrank.workflows.rollback import rollback
     from funnelrank.workflows.serve import serve
     from funnelrank.workflows.simulate import simulate
     from funnelrank.workflows.train import train
@@ -44,6 +46,7 @@ __all__ = [
     "baseline",
     "check",
     "compare",
+    "cycle",
     "describe",
     "evaluate",
     "export",
@@ -55,6 +58,7 @@ __all__ = [
     "predict",
     "prepare",
     "report",
+    "rollback",
     "serve",
     "simulate",
     "train",

@@ -30,4 +30,11 @@ By = Annotated[
         metavar="COLUMN", help="Repeat the results for each value of a column or partition key, up to 100 values."
     ),
 ]
+AllowColumn = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN",
+        help="An input column that the served bundle does not need, and that clients now send. Repeat it for several.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

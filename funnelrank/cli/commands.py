@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from funnelrank.cli import drafting, importance, measuring, preparing, releasing, training, tuning
+from funnelrank.cli import cycling, drafting, importance, measuring, preparing, releasing, training, tuning
 
 app = typer.Typer(
     help="Train one ranking model for several tasks from Parquet logs, and serve it.",
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for subject in (preparing, drafting, training, tuning, measuring, importance, releasing):
+for subject in (preparing, drafting, training, tuning, measuring, importance, releasing, cycling):
     app.add_typer(subject.app)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import funnelrank
-from funnelrank.cli.arguments import Data, Json, Placement, Run, RunOrBundle
+from funnelrank.cli.arguments import AllowColumn, Data, Json, Placement, Run, RunOrBundle
 from funnelrank.cli.printing import format_number, print_line, print_result, print_table
 from funnelrank.cli.usage import command
 
@@ -59,6 +59,7 @@ def export(
             "Default: `data.valid`, or else `data.train`, unless the tables are `float32`.",
         ),
     ] = None,
+    allow_column: AllowColumn = None,
     json: Json = False,
 ) -> None:
     """Export a run as a bundle for serving.
@@ -66,7 +67,7 @@ def export(
     The bundle holds the run's best checkpoint, its feature encoding and its score, and is served without PyTorch.
     Before the bundle is published, its predictions are checked against the run's. If they differ, nothing is written.
     """
-    result = funnelrank.export(run, overrides or (), out=out, tables=tables, data=data)
+    result = funnelrank.export(run, overrides or (), out=out, tables=tables, data=data, allow_column=allow_column or ())
     print_result(result, _print_export, as_json=json)
 
 

@@ -23,6 +23,7 @@ from funnelrank.parquet.manifest import Manifest, error_context
 from funnelrank.parquet.reader import Reader
 from funnelrank.parquet.sample import read_sample
 from funnelrank.parquet.selection import Selection
+from funnelrank.parquet.skipped_tasks import skipped_tasks
 
 
 class SharedFeatures(NamedTuple):
@@ -136,7 +137,7 @@ class Encoder:
 
     def __call__(self, rows: pa.RecordBatch | pa.Table) -> Batch:
         """Encodes rows that are in memory. Their columns are found as a file's are."""
-        return self.encode(self.selection.arrays(rows), len(rows), self._served_values)
+        return self.encode(self.selection.arrays(rows), len(rows), self._served_values, skipped_tasks(rows))
 
     def share(self, columns: Mapping[str, pa.Array], known_ids: Mapping[str, int]) -> SharedFeatures:
         """Encodes, once, the features that read nothing but these columns of one row.
@@ -175,9 +176,9 @@ class Encoder:
     def _encode_selected(self, rows: pa.RecordBatch) -> Batch:
         """Encodes rows whose columns already have the names that they are wanted by."""
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-        return self.encode(columns, len(rows), self._served_values)
+        return self.encode(columns, len(rows), self._served_values, skipped_tasks(rows))
 
-    def encode(self, columns: Mapping[str, pa.Array], size: int, shared: SharedFeatures) -> Batch:
+    def encode(self, columns: Mapping[str, pa.Array], size: int, shared: SharedFeatures, skipped: Collection[str] = ()) -> Batch:
         """Encodes `size` rows. `columns` go by the names that they are wanted by. One in neither place is missing."""
         encoding = self.encoding
         rows = Columns(columns, size, shared.columns)
@@ -194,7 +195,7 @@ class Encoder:
         if encoding.derived:
             self._writer.write_derived(encoding.derived, rows, matrices)
         if self.graph:
-            for index, targets in enumerate(read_targets(self.graph, rows).values(), width):
+            for index, targets in enumerate(read_targets(self.graph, rows, skipped).values(), width):
                 numbers[index] = targets.own
                 numbers[index + task_count] = targets.joint
                 numbers[index + 2 * task_count] = targets.orphan

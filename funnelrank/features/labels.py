@@ -1,5 +1,6 @@
 """From label columns to what each task learns from and is measured on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,18 +38,26 @@ def labels_of(graph: TaskGraph) -> dict[str, Label]:
     return labels
 
 
-def read_targets(graph: TaskGraph, rows: pa.RecordBatch) -> dict[str, Targets]:
-    """Returns each task's targets: its logged label, once `where`, `given`, `orphans` and `nulls` are applied."""
-    labels = {name: logged_label(name, task, rows) for name, task in graph.tasks.items()}
-    meets_where = {name: _read_condition(name, task.where, rows) for name, task in graph.tasks.items() if task.where}
-    for name in reversed(graph.parents_first):  # so that an implied parent can imply its own
-        task = graph.tasks[name]
+def read_targets(graph: TaskGraph, rows: pa.RecordBatch, skipped: Collection[str] = ()) -> dict[str, Targets]:
+    """Returns each task's targets: its logged label, once `where`, `given`, `orphans` and `nulls` are applied.
+
+    No row counts for a `skipped` task.
+    """
+    unneeded = graph.unneeded(skipped)
+    tasks = {name: graph.tasks[name] for name in graph.parents_first if name not in unneeded}
+    labels = {name: logged_label(name, task, rows) for name, task in tasks.items()}
+    meets_where = {name: _read_condition(name, task.where, rows) for name, task in tasks.items() if task.where}
+    for name, task in reversed(tasks.items()):  # so that an implied parent can imply its own
         if name in meets_where:
             labels[name] = np.where(meets_where[name], labels[name], np.nan)
         if task.given and task.orphans == "imply":
             labels[task.given] = np.where(labels[name] > 0, 1.0, labels[task.given])
     targets = {}
     for name, task in graph.tasks.items():
+        if name in skipped:
+            no_labels = np.full(len(rows), np.nan, np.float32)
+            targets[name] = Targets(no_labels, no_labels, np.zeros(len(rows), np.float32))
+            continue
         reached, cut_off, unknown = position_in_funnel(graph, name, labels)
         orphan = cut_off & (labels[name] > 0)
         if task.orphans == "error" and orphan.any():

@@ -1,6 +1,6 @@
 """Builds the task graph: which task must happen before which."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from funnelrank.errors import did_you_mean
@@ -34,6 +34,11 @@ class TaskGraph:
     def covers_all_rows(self, output: Output) -> bool:
         """Returns whether the output's label is defined whether or not the task's parent happened."""
         return output.joint or not self.tasks[output.task].given
+
+    def unneeded(self, skipped: Collection[str]) -> set[str]:
+        """Returns the skipped tasks that no other task follows, whose labels therefore need not be read."""
+        needed = {link for name in self.names if name not in skipped for link in self.chains[name]}
+        return set(self.names) - needed
 
     def _chain(self, name: str) -> list[str]:
         """Returns the task's ancestors, root first, and then the task. Raises Mistake for a bad `given`."""

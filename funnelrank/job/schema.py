@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from funnelrank.errors import did_you_mean
+from funnelrank.job.cycle import Cycle
 from funnelrank.job.features import MAX_FEATURES, Feature, check_features
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.metrics import check_validation_metric, require_groups
@@ -57,6 +58,8 @@ class Job(Section):
     """How `fuse` combines the predictions into one ranking score."""
     monitor: Monitor = Field(default_factory=Monitor)
     """Live metrics, for Prometheus and TensorBoard."""
+    cycle: Cycle | None = None
+    """How `cycle` makes and keeps its releases. Other commands ignore it."""
 
     @property
     def graph(self) -> TaskGraph:
@@ -135,7 +138,12 @@ class Job(Section):
         sampling = self.data.negative_sampling
         if sampling:
             named["data.negative_sampling.task"] = sampling.task
-        for key, task in named.items():
+        uses = list(named.items())
+        uses += [("cycle.windows", task) for task in (self.cycle.windows if self.cycle else ())]
+        for key, sources in {"data.train": self.data.train, "data.valid": self.data.valid}.items():
+            for source in sources if isinstance(sources, list) else ():
+                uses += [(f"{key}.skip_tasks", task) for task in source.skip_tasks or ()]
+        for key, task in uses:
             if task not in self.tasks:
                 raise Mistake(key, f'names no task: "{task}". {did_you_mean(task, self.tasks)}')
         if sampling and self.tasks[sampling.task].kind != "binary":

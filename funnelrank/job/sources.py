@@ -55,8 +55,7 @@ class Partitions(Section):
 
 
 class Source(Section):
-    """A source is written as a path, or as a mapping with these keys. Sources of `data.valid` are written in the same
-    way."""
+    """Names some files, of a job's log or of a recipe's table."""
 
     path: Annotated[list[PathText], Field(min_length=1), OneOrMore]
     """Parquet files, folders or globs, or Delta or Iceberg tables, on a disk or on S3. A folder is read to any
@@ -82,7 +81,19 @@ class Source(Section):
     Parquet file has no bytes, or a partition that `where` names is missing. Default: `false`."""
 
 
-Sources = Annotated[list[Annotated[Source, short_for("path")]], Field(min_length=1), OneOrMore]
+class LogSource(Source):
+    """A source is written as a path, or as a mapping with these keys. Sources of `data.valid` are written in the same
+    way."""
+
+    skip_tasks: Annotated[list[Name], OneOrMore] | None = None
+    """Tasks that neither learn from these files nor are measured on them, such as one whose outcomes are not known
+    yet. A task is not skipped with its parent, whose label then only says which rows count for it."""
+    may_lack: Annotated[list[Name], OneOrMore] | None = None
+    """Columns that are read as null where these files lack them, such as one that was added to the log later. Unlike a
+    feature's `optional`, this does not let requests leave the column out."""
+
+
+Sources = Annotated[list[Annotated[LogSource, short_for("path")]], Field(min_length=1), OneOrMore]
 SourcesOrShare = Annotated[
     Annotated[Sources, Tag("[sources]")] | Annotated[float, Field(gt=0, le=0.5), Tag("[share]")],
     Discriminator(lambda value: "[share]" if isinstance(value, float) else "[sources]"),

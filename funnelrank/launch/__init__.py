@@ -20,7 +20,7 @@ Work = Callable[["Workers"], T]
 
 def launch(settings: Launch, work: Work[T]) -> T:
     """Runs `work` on every worker, and returns its result. Under torchrun, the driver's `work` is the one that runs."""
-    if _is_started_by_others():
+    if is_started_by_others():
         return _run_as_started(settings, work)
     require_stack()
     is_ray_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
@@ -47,7 +47,7 @@ def on_driver(settings: Launch) -> Iterator[None]:
 
     Under torchrun, the first process is the driver. The others wait in `follow`, and share any error of the block.
     """
-    if not _is_started_by_others():
+    if not is_started_by_others():
         yield
         return
     require_stack()
@@ -72,7 +72,7 @@ def follow(settings: Launch) -> Any:
     return _run_as_started(settings, None)
 
 
-def _is_started_by_others() -> bool:
+def is_started_by_others() -> bool:
     """Returns whether the workers already exist, because torchrun started them or the caller made their group."""
     return "TORCHELASTIC_RUN_ID" in os.environ or _rank() is not None
 

@@ -5,6 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from funnelrank.errors import Stopped
+
+_signalled = threading.Event()
+
 
 @contextmanager
 def on_stop_signal(react: Callable[[], object]) -> Iterator[None]:
@@ -16,6 +20,7 @@ def on_stop_signal(react: Callable[[], object]) -> Iterator[None]:
 
     def handle(number: int, _: object) -> None:
         signal.signal(signal.SIGINT, previous[signal.SIGINT])
+        _signalled.set()
         react()
 
     for number in previous:
@@ -25,3 +30,19 @@ def on_stop_signal(react: Callable[[], object]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def stopping_on_signal(message: str) -> Iterator[Callable[[], None]]:
+    """Raises `Stopped` in the block on a stop signal, and gives a function that raises it if there has been one.
+
+    A launch inside the block takes the signals for itself, and its work may end as usual. Call the function after it.
+    """
+
+    def stop_if_signalled() -> None:
+        if _signalled.is_set():
+            raise Stopped(message)
+
+    _signalled.clear()
+    with on_stop_signal(stop_if_signalled):
+        yield stop_if_signalled

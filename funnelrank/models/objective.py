@@ -1,5 +1,7 @@
 """Each task's loss, as the task graph defines it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -7,6 +9,15 @@ from torch.nn.functional import logsigmoid
 from funnelrank.job.graph import TaskGraph
 from funnelrank.models.inputs import LabelTensors
 from funnelrank.models.ranker import Outputs
+
+
+class _Chain(NamedTuple):
+    """What a task that learns from a product needs of its ancestors."""
+
+    logits: Tensor
+    """Those of the ancestors and then its own, as [links, batch]."""
+    is_whole: Tensor
+    """Whether the row counts for every ancestor, as [batch]."""
 
 
 class Objective:
@@ -17,6 +28,7 @@ class Objective:
         # An amount is learnt in units of its mean.
         self._units = {name: label_means[name] for name, task in graph.tasks.items() if task.kind == "amount"}
         self._learns_from_product = [task.learns_from_product for task in graph.tasks.values()]
+        self._products = [name for name, task in graph.tasks.items() if task.learns_from_product]
 
     def losses(self, outputs: Outputs, labels: LabelTensors, totals: Tensor, requests: Tensor | None = None) -> Tensor:
         """Returns this batch's part of each task's mean loss, as [tasks].
@@ -27,13 +39,14 @@ class Objective:
         targets = self._targets(labels)
         shares = labels.weight * ~targets.isnan() / totals.where(totals > 0, 1)[:, None]  # [tasks, batch]
         logits = dict(zip(self._graph.names, outputs.logits.float().unbind(1), strict=True))
+        chains = {name: self._chain(name, logits, labels) for name in self._products}
         row_losses = [
-            self._pointwise_loss(name, logits, target, own, outputs.imputed.get(name))
+            self._pointwise_loss(name, logits[name], chains.get(name), target, own, outputs.imputed.get(name))
             for name, target, own in zip(logits, targets.nan_to_num(), labels.own, strict=True)
         ]
         for index, (name, task) in enumerate(self._graph.tasks.items()):
             if task.listwise and requests is not None:
-                log_predictions = self._log_prediction(name, logits)
+                log_predictions = self._log_prediction(name, logits[name], chains.get(name))
                 softmax_loss = -_log_softmax_by_request(log_predictions, shares[index], requests.long())
                 relevance = task.listwise * targets[index].nan_to_num() / self._units.get(name, 1)
                 row_losses[index] = row_losses[index] + relevance * softmax_loss
@@ -47,45 +60,46 @@ class Objective:
         ]
         return torch.stack(targets)
 
-    def _log_prediction(self, name: str, logits: dict[str, Tensor]) -> Tensor:
+    def _log_prediction(self, name: str, logit: Tensor, chain: _Chain | None) -> Tensor:
         """Returns the logarithm of the prediction that the task's label is compared with.
 
         A softmax loss over these, unlike one over the logits, is lowest where predictions are proportional to the
         labels' means. So it does not conflict with the pointwise loss (Bai et al., CIKM 2023). That paper divides by
         the request's sum of labels, which would favour a row that is clicked alone, and move the optimum.
         """
-        task = self._graph.tasks[name]
-        if task.learns_from_product:
-            return logsigmoid(self._chain_logits(name, logits)).sum(0)
-        return logits[name] if task.kind == "amount" else logsigmoid(logits[name])
+        if chain:
+            return logsigmoid(chain.logits).sum(0)
+        return logit if self._graph.tasks[name].kind == "amount" else logsigmoid(logit)
 
-    def _chain_logits(self, name: str, logits: dict[str, Tensor]) -> Tensor:
-        """Returns the logits of the task's ancestors and then its own, as [links, batch]."""
-        ancestors = torch.stack([logits[link] for link in self._graph.chains[name][:-1]])
+    def _chain(self, name: str, logits: dict[str, Tensor], labels: LabelTensors) -> _Chain:
+        """Returns the task's chain. A row that an ancestor skips gives no ancestor a gradient."""
+        links = self._graph.chains[name][:-1]
+        is_whole = ~torch.stack([labels.joint[self._graph.index(link)] for link in links]).isnan().any(0)
+        ancestors = torch.stack([logits[link] for link in links])
         if self._graph.tasks[name].stop_gradient:
             ancestors = ancestors.detach()
-        return torch.cat([ancestors, logits[name][None]])
+        ancestors = ancestors.where(is_whole, ancestors.detach())
+        return _Chain(torch.cat([ancestors, logits[name][None]]), is_whole)
 
     def _pointwise_loss(
-        self, name: str, logits: dict[str, Tensor], label: Tensor, own: Tensor, imputed: Tensor | None
+        self, name: str, logit: Tensor, chain: _Chain | None, label: Tensor, own: Tensor, imputed: Tensor | None
     ) -> Tensor:
         """Returns the task's loss on each row, as [batch]. `own` is NaN where the task's own label was not observed."""
         task = self._graph.tasks[name]
-        logit = logits[name]
         if task.kind == "amount":
             # Weighted logistic regression (Covington et al., RecSys 2016): the best odds are the
             # label's mean, and an outlier's gradient stays linear in its size.
             return -label / self._units[name] * logsigmoid(logit) - logsigmoid(-logit)
         if task.loss == "mse":
             return (logit.sigmoid() - label) ** 2
-        if not task.learns_from_product:
-            return _log_loss(logit, label)
-        chain = self._chain_logits(name, logits)
-        loss = _product_log_loss(chain, label)
+        error = _log_loss(logit, label)
+        if not chain:
+            return error
+        # An ancestor may have drifted from the rows that it skips, and a product would put that error into this task.
+        loss = _product_log_loss(chain.logits, label).where(chain.is_whole, error * ~own.isnan())
         if not task.counterfactual:
             return loss
-        propensity = chain[:-1].detach().sigmoid().prod(0).clamp(min=task.counterfactual.min_propensity)
-        error = _log_loss(logit, label)
+        propensity = chain.logits[:-1].detach().sigmoid().prod(0).clamp(min=task.counterfactual.min_propensity)
         inverse_propensity = ~own.isnan() / propensity
         return loss + task.counterfactual.weight * _counterfactual_loss(error, inverse_propensity, imputed)
 

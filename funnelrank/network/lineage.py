@@ -11,7 +11,7 @@ from funnelrank.evaluation.seen import item_column
 from funnelrank.features.sketch import HashSketch
 from funnelrank.planning.plan import Plan
 from funnelrank.runs.folder import RunFolder
-from funnelrank.runs.lineage import Lineage, read_lineage, write_lineage
+from funnelrank.runs.lineage import Lineage, fingerprints_by_task, read_lineage, write_lineage
 
 _STEPS_IN_A_BLOCK = 64
 
@@ -81,7 +81,12 @@ def _first_lineage(plan: Plan) -> Lineage:
     """Returns the lineage before the first step. It has the users and items of a warm start's source."""
     job, train = plan.job, plan.train
     columns = [column for column in (job.data.group, item_column(job, train)) if column and train.has(column)]
-    lineage = Lineage(rows=train.rows, files=train.lasting_fingerprints, seen=dict.fromkeys(columns, HashSketch()))
+    lineage = Lineage(
+        rows=train.rows,
+        files=train.lasting_fingerprints,
+        files_by_task=fingerprints_by_task(train, job.tasks),
+        seen=dict.fromkeys(columns, HashSketch()),
+    )
     if not plan.warm_start:
         return lineage
     source = RunFolder(plan.warm_start.checkpoint.folder.parent.parent)

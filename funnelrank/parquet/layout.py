@@ -34,7 +34,7 @@ class Layout:
     has_text: bool
     """Whether any holds bytes, which can be of any size."""
     constants: dict[str, pa.Scalar]
-    """The wanted partition columns that only the file's path holds."""
+    """The wanted partition columns that only the file's path holds, and a null for each that it may lack and does."""
     projection: Projection | None
     """It is set for a file of a Delta or Iceberg table."""
     top_level: set[str]
@@ -51,7 +51,7 @@ class Layout:
     def with_table_and_partition_columns(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
         """Returns a chunk of the `stored` columns with its partition columns, and with its table's column names."""
         if self.projection:
-            return self.projection.apply(chunk, self.top_level)
+            chunk = self.projection.apply(chunk, self.top_level)
         for key, value in self.constants.items():
             chunk = chunk.append_column(key, pa.repeat(value, len(chunk)))
         return chunk
@@ -78,7 +78,9 @@ def read_layout(manifest: Manifest, selection: Selection, file_index: int) -> La
     path_types = {key: manifest.partition_types[key] for key in keys_from_path(file, schema)}
     projection = Projection(file.table, schema) if file.table else None
     full_schema = projection.schema if projection else pa.schema([*schema, *path_types.items()])
-    columns = [column for column in selection.find(full_schema).values() if column]
+    lacked = file.lacked_columns(full_schema)
+    found = selection.find(pa.schema([*full_schema, *((name, pa.null()) for name in lacked)]))
+    columns = [column for column in found.values() if column and column.name not in lacked]
     paths = [projection.stored_path(column.path) if projection else column.stored_as for column in columns]
     wanted = {path for path in paths if path is not None}
     lists, texts, has_text = _variable_size_leaves(footer, wanted)
@@ -93,7 +95,7 @@ def read_layout(manifest: Manifest, selection: Selection, file_index: int) -> La
         lists=lists,
         texts=texts,
         has_text=has_text,
-        constants=constants,
+        constants=constants | dict.fromkeys(lacked, pa.scalar(None)),
         projection=projection,
         top_level={column.path[0] for column in columns},
         deleted=file.table.deleted if file.table else None,

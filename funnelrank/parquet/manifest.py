@@ -57,6 +57,9 @@ class File:
     """Identifies the rows, and stays the same when their labels are corrected."""
     label_hashes: dict[str, str] = field(default_factory=dict)
     """A hash of the stored bytes of each watched label column."""
+    skip_tasks: tuple[str, ...] = ()
+    may_lack: tuple[str, ...] = ()
+    """As its source states them."""
 
     @property
     def partition(self) -> Partition:
@@ -69,6 +72,18 @@ class File:
             return None
         return xxhash.xxh3_64_hexdigest(str([self.table.table_id, *self.partition.values()]).encode())
 
+    @property
+    def lasting_fingerprints(self) -> list[str]:
+        """What a model stores to know the file again: its fingerprint, and that of its rows."""
+        return [value for value in (self.fingerprint, self.row_fingerprint) if value]
+
+    def lacked_columns(self, schema: pa.Schema) -> list[str]:
+        """Returns the columns of `may_lack` that the file's schema does lack."""
+        if not self.may_lack:
+            return []
+        catalogue = Catalogue(schema)
+        return [name for name in dict.fromkeys(self.may_lack) if not catalogue.find(name)]
+
     def describe(self) -> dict[str, Any]:
         """Returns the file's entry in a stored manifest."""
         entry: dict[str, Any] = {
@@ -78,6 +93,8 @@ class File:
         }
         if self.label_hashes:
             entry["labels"] = self.label_hashes
+        if self.skip_tasks:
+            entry["skip_tasks"] = list(self.skip_tasks)
         if self.table:
             entry["partition"] = self.partition
         if self.day_fingerprint:
@@ -119,8 +136,12 @@ class Manifest:
 
     @property
     def lasting_fingerprints(self) -> list[str]:
-        """What a model stores to know these files again: their fingerprints, and those of their rows."""
-        return [value for file in self.files for value in (file.fingerprint, file.row_fingerprint) if value]
+        """What a model stores to know these files again, apart from those that skip some tasks."""
+        return [value for file in self.files if not file.skip_tasks for value in file.lasting_fingerprints]
+
+    def skips(self, task: str) -> bool:
+        """Returns whether every file skips the task."""
+        return all(task in file.skip_tasks for file in self.files)
 
     @property
     def snapshots(self) -> list[Snapshot]:

@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from funnelrank.parquet.footer import open_parquet
 from funnelrank.parquet.layout import Layout, read_layout
-from funnelrank.parquet.manifest import Manifest, Piece, error_context
+from funnelrank.parquet.manifest import File, Manifest, Piece, error_context
 from funnelrank.parquet.retries import resuming, retrying
 from funnelrank.parquet.scanning import parquet_errors
 from funnelrank.parquet.selection import Selection
+from funnelrank.parquet.skipped_tasks import with_skipped_tasks
 from funnelrank.parquet.views import without_views
 from funnelrank.storage import Location
 
@@ -62,18 +63,19 @@ class Reader(Generic[T]):
         `select` drops rows before they cost a transform.
         """
         for piece in pieces:
-            location = self.manifest.files[piece.file].location
-            with error_context(location), parquet_errors(location, f"row group {piece.group}"):
+            file = self.manifest.files[piece.file]
+            with error_context(file.location), parquet_errors(file.location, f"row group {piece.group}"):
                 layout = self._layout(piece.file)
                 chunk_rows = _chunk_rows(layout, self.values_in_a_row(piece), rows_held)
                 stored = self.manifest.as_stored(piece)
                 chunks = resuming(partial(self._verified_chunks, stored, layout, chunk_rows))
                 for chunk in self.manifest.own_rows(stored, chunks):
-                    yield partial(self._transformed, location, layout, select(chunk) if select else chunk)
+                    yield partial(self._transformed, file, layout, select(chunk) if select else chunk)
 
-    def _transformed(self, location: Location, layout: Layout, chunk: pa.RecordBatch) -> T:
-        with error_context(location):
-            return self._transform(self._select(layout.with_table_and_partition_columns(chunk)))
+    def _transformed(self, file: File, layout: Layout, chunk: pa.RecordBatch) -> T:
+        with error_context(file.location):
+            rows = self._select(layout.with_table_and_partition_columns(chunk))
+            return self._transform(with_skipped_tasks(rows, file.skip_tasks))
 
     def _verified_chunks(self, piece: Piece, layout: Layout, most_rows: int, skipped: int) -> Iterator[pa.RecordBatch]:
         """Yields a chunk only if the file matched the manifest both before and after the chunk was read."""

@@ -69,7 +69,7 @@ def read_footers(listed: Sequence[ListedFile], pool: Executor, watch: Collection
     for file, schema, footer in pool.map(partial(_read_footer, watch=watch), listed):
         files.append(file)
         snapshot = file.table.snapshot if file.table else None
-        group_key = (any(file.groups), schema.serialize().to_pybytes(), snapshot, *file.partition)
+        group_key = (any(file.groups), schema.serialize().to_pybytes(), snapshot, file.may_lack, *file.partition)
         group = groups.setdefault(group_key, _SchemaGroup(file, schema, schema.names))
         group.blank = blank_columns(footer, group.blank)
     types = {key: _partition_type(values) for key, values in partition_values(files).items()}
@@ -114,6 +114,8 @@ def _effective_schema(file: File, stored: pa.Schema, blank: list[str], types: di
         blank = projection.names_of(blank)
     fields = [field.with_type(pa.null()) if field.name in blank else field for field in stored]
     fields += [pa.field(key, types[key], metadata=FROM_PATH) for key in keys_from_path(file, stored)]
+    with error_context(file.location):
+        fields += [pa.field(name, pa.null()) for name in file.lacked_columns(pa.schema(fields))]
     return pa.schema(fields)
 
 
@@ -175,6 +177,8 @@ def _read_footer(listed: ListedFile, watch: Collection[str]) -> tuple[File, pa.S
             file,
             row_fingerprint=row_fingerprint(source, footer, file.partition),
             label_hashes=hash_columns(source, footer, paths),
+            skip_tasks=listed.skip_tasks,
+            may_lack=listed.may_lack,
         )
     if table and table.deleted is not None:  # the footer's extremes may be those of deleted rows, so none are noted
         return replace(file, groups=live_counts(file.groups, table.deleted)), schema, footer

@@ -65,7 +65,7 @@ def _label_findings(job: Job, profile: Profile) -> Iterator[Finding]:
     assert profile.labels
     yield from funnel.orphans(job, profile.labels)
     if profile.valid_sample and profile.valid_labels:
-        yield from funnel.one_class(job, profile.valid_labels, profile.valid_sample.population)
+        yield from funnel.one_class(job, profile.valid_labels, profile.valid_sample)
 
 
 def _feature_findings(samples: EncodedSamples, roles: Mapping[str, ColumnRole]) -> Iterator[Finding]:

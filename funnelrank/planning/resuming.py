@@ -38,6 +38,7 @@ _MAY_CHANGE = [
         "launch",
         "score",
         "monitor",
+        "cycle",
     )
 ]
 
@@ -129,7 +130,7 @@ def _identities(stored: list[dict[str, Any]], new: list[dict[str, Any]]) -> tupl
     def identity(file: dict[str, Any]) -> str:
         partition = file["partition"] if "partition" in file else partition_of(file["path"].rpartition("/")[0])
         hashes = [file.get("labels", {}).get(column) for column in labels]
-        return str([partition, file["fingerprint"], file.get("deleted"), hashes])
+        return str([partition, file["fingerprint"], file.get("deleted"), file.get("skip_tasks"), hashes])
 
     return [identity(file) for file in stored], [identity(file) for file in new]
 

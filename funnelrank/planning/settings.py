@@ -66,7 +66,7 @@ def holdout_after_warm_start(job: Job, train: Manifest) -> tuple[float | None, l
     source_share = source.job().data.held_out_share
     if source_share and share in (None, source_share) and source.trained_on_exactly(train):
         return source_share, source.trained_before()  # the same rows are held out again, and no run has learnt them
-    return share, read_lineage(source).files
+    return share, read_lineage(source).learnt_from(train)
 
 
 def _with_holdout(job: Job, share: float | None, train: Manifest, trained_before: list[str]) -> Job:

@@ -86,7 +86,7 @@ def load_source(scan: Scan) -> WarmStartSource | None:
     except UserError as error:
         raise UserError(f"run.warm_start: {error}") from error
     if scan.valid and not scan.valid.side:
-        shared = [str(file.location) for file in scan.valid.files_among(source.lineage.files)]
+        shared = [str(file.location) for file in scan.valid.files_among(source.lineage.learnt_from(scan.valid))]
         if shared:
             raise UserError(
                 f"data.valid: the model of run.warm_start was trained on {listing(shared, 2)}, or on a copy, so the "
@@ -103,7 +103,7 @@ def plan_warm_start(job: Job, encoding: Encoding, train: Manifest, source: WarmS
     _log_changes("features", _feature_names(source.encoding), _feature_names(encoding))
     _log_changes("tasks", set(source.job.tasks), set(job.tasks))
     counts_kept = 0.5 ** (1 / job.run.counts_half_life)
-    if source.encoding.counts.features and train.files_among(source.lineage.files):
+    if source.encoding.counts.features and train.files_among(source.lineage.learnt_from(train)):
         log.info("Warm start: the counts restart from zero, because they already include labels from data.train.")
         counts_kept = 0.0
     refitted = source.refitted(encoding.features, encoding.tables)

@@ -53,6 +53,8 @@ def _read_state(out: Location) -> StateDescription | None:
 def _require_usable(out: Location, past: StateDescription, recipe: Recipe) -> None:
     if past.definitions != definitions_of(recipe):
         raise CannotContinue("the recipe's features have changed")
+    if any((file.hour is None) != (recipe.period == "day") for file in past.log):
+        raise CannotContinue("the recipe's period has changed")
     if recipe.until and recipe.until < past.open_from:
         raise CannotContinue("until is earlier than the end of a settled window")
     for name in past.files:
@@ -79,7 +81,7 @@ def _build(
         )
         settled = settled_days(out, layout, past.log, past.settled_before) if past else []
         log, boundaries = with_parts(db, log, recipe.split, bool(recipe.time), settled)
-        rows = LogRows(in_order(db, log), followed.histories, computed, followed.roles)
+        rows = LogRows(in_order(db, log), followed.histories, computed, followed.roles, recipe.period == "hour")
         schema = rows.schema(db)
         if past:
             _require_same_log(out, past, schema, layout)

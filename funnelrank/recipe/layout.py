@@ -32,10 +32,11 @@ class LogLayout:
 
 
 class DayRows(NamedTuple):
-    """Holds adjacent rows of one part and one day."""
+    """Holds adjacent rows of one part and one day, and of one hour if the log has hourly partitions."""
 
     part: str
     day: date
+    hour: int | None
     began: tuple[datetime, datetime]
     """When the first and the last request began."""
     rows: pa.RecordBatch
@@ -91,7 +92,8 @@ class SettledDay:
     def whole_files(self, boundaries: Boundaries) -> list[LogFile] | None:
         """Returns the files under their new parts, or None if the day has to be cut anew."""
         firsts, lasts = boundaries.parts_of(self.span).reshape(-1, 2).T
-        if (firsts != lasts).any() or len(set(firsts)) < len(firsts):
+        places = {(part, file.hour) for file, part in zip(self.files, firsts, strict=True)}
+        if (firsts != lasts).any() or len(places) < len(self.files):
             return None
         return [file.model_copy(update={"part": PARTS[part]}) for file, part in zip(self.files, firsts, strict=True)]
 
@@ -108,7 +110,7 @@ class SettledDay:
                 parts = boundaries.parts_of(own)
                 for start, stop in pairwise(np.flatnonzero(np.diff(parts, prepend=-1, append=-1))):
                     span = own[start].item(), own[stop - 1].item()
-                    yield DayRows(PARTS[parts[start]], file.day, span, rows[start:stop].cast(schema))
+                    yield DayRows(PARTS[parts[start]], file.day, file.hour, span, rows[start:stop].cast(schema))
 
 
 def settled_days(out: Location, layout: LogLayout, files: Sequence[LogFile], before: datetime) -> list[SettledDay]:

@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime, timedelta
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -57,6 +57,9 @@ class Recipe(Section):
     Default: `1m` if there are counters, and otherwise `0s`."""
     split: SplitSpec = SplitSpec(valid=0.1, test=0.1)
     """Which of the latest rows go to `valid` and `test`. `{}` holds nothing out. Default: `{valid: 0.1, test: 0.1}`."""
+    period: Literal["day", "hour"] = "day"
+    """What one partition of the log covers. With `hour`, each day's folder has folders such as `hour=07`, and `cycle`
+    makes a model for each."""
     out: PathText
     """The folder or `s3://` URI to write to. It must be new, empty, or an earlier output of `prepare`, which is
     replaced or continued with the new days."""
@@ -121,6 +124,7 @@ class Recipe(Section):
             "outcomes": any(outcome.table for outcome in self.outcomes.values()),
             "counters": self.counter_specs,
             "ages": self.ages,
+            "period: hour": self.period == "hour",
             "histories": self.histories,
             "a join with as_of": any(join.as_of for join in self.join),
             "a split by dates": any(isinstance(boundary, datetime) for boundary in (self.split.valid, self.split.test)),

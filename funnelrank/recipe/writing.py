@@ -34,6 +34,7 @@ class LogRows:
     histories: Sequence[HistoryLists]
     computed: ComputedColumns
     roles: Mapping[str, ColumnRole]
+    is_hourly: bool = False
 
     def schema(self, db: Database) -> pa.Schema:
         types = db.batches(f"SELECT {self._selected} FROM {self.log.sql} LIMIT 0").schema.types
@@ -51,16 +52,17 @@ class LogRows:
         schema = self.schema(db)
         ends = "".join(f", {history.start}, {history.stop}" for history in self.histories)
         day = "coalesce(began::DATE, DATE '1970-01-01')"
-        query = f"SELECT {self._selected}{ends}, time, began, leader, part, {day} AS day FROM {self.log.sql}"
+        partition = f"part, {day} AS day, {'hour(began)' if self.is_hourly else 0} AS hour"
+        query = f"SELECT {self._selected}{ends}, time, began, leader, {partition} FROM {self.log.sql}"
         items_in_a_row = sum(history.length for history in self.histories) or 1
         batches = db.batches(query, min(ROWS_IN_A_GROUP, _ITEMS_IN_A_GROUP // items_in_a_row))
         for rows in _split_by_partition(_whole_requests(batches) if self.computed.has_lists else batches):
             lists = [history.lists_for(rows) for history in self.histories]
             columns = [*rows.columns[: len(self.log.columns)], *lists, *self.computed.columns_for(rows, readings)]
             began = rows["began"][0].as_py(), rows["began"][-1].as_py()
-            yield DayRows(
-                PARTS[rows["part"][0].as_py()], rows["day"][0].as_py(), began, pa.record_batch(columns, schema)
-            )
+            part = PARTS[rows["part"][0].as_py()]
+            hour = rows["hour"][0].as_py() if self.is_hourly else None
+            yield DayRows(part, rows["day"][0].as_py(), hour, began, pa.record_batch(columns, schema))
 
 
 def _whole_requests(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -78,9 +80,10 @@ def _whole_requests(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatc
 
 
 def _split_by_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Yields the batches, cut wherever the part or the day changes."""
+    """Yields the batches, cut wherever the part, the day or the hour changes."""
     for rows in batches:
         changes = np.diff(rows["part"].to_numpy()) | np.diff(rows["day"].cast(pa.int32()).to_numpy())
+        changes = changes | np.diff(rows["hour"].to_numpy())
         cuts = [0, *(np.flatnonzero(changes) + 1), len(rows)]
         for start, stop in pairwise(cuts):
             yield rows[start:stop]
@@ -89,9 +92,9 @@ def _split_by_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Record
 def write_pieces(pieces: Iterable[DayRows], layout: LogLayout, computed: Iterable[str], folder: Path) -> list[LogFile]:
     """Writes the pieces under `folder`, and returns their files. The `computed` columns seldom repeat a value."""
     files = []
-    for (part, day), of_a_file in groupby(pieces, _file_of):
+    for (part, day, hour), of_a_file in groupby(pieces, _file_of):
         first = next(of_a_file)
-        file = LogFile(part=part, day=day)
+        file = LogFile(part=part, day=day, hour=hour)
         schema = first.rows.schema
         plain = set(computed)
         with (
@@ -105,8 +108,8 @@ def write_pieces(pieces: Iterable[DayRows], layout: LogLayout, computed: Iterabl
     return files
 
 
-def _file_of(piece: DayRows) -> tuple[str, date]:
-    return piece.part, piece.day
+def _file_of(piece: DayRows) -> tuple[str, date, int | None]:
+    return piece.part, piece.day, piece.hour
 
 
 def _leaves(schema: pa.Schema, left_out: set[str]) -> list[str]:

@@ -16,6 +16,7 @@ from starlette.routing import Route
 from funnelrank.server import limits
 from funnelrank.server.bodies.receiving import CallerLeft, receive_body, wait_for_departure
 from funnelrank.server.live import LoadedBundle, WorkerState
+from funnelrank.server.metrics import cycle_page
 from funnelrank.server.openapi import example_request, openapi_document
 from funnelrank.server.scoring import score_body
 
@@ -94,8 +95,9 @@ class _Routes:
         bundle = self._worker.bundle
         info = bundle.info if bundle else None
         training_shares = bundle.training_shares if bundle else {}
-        refused = self._worker.stage.state().refused
-        return Response(self._worker.metrics.page(info, training_shares, refused), media_type=CONTENT_TYPE_LATEST)
+        staged = self._worker.stage.state()
+        page = self._worker.metrics.page(info, training_shares, staged.refused) + cycle_page(staged.cycle_metrics)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     def _require_token(self, request: Request) -> None:
         """Raises a 401 if the server has a token, and the request does not send it."""

@@ -15,10 +15,12 @@ from prometheus_client import Counter, Histogram, Metric, generate_latest
 from prometheus_client import values as prometheus_values
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.parser import text_string_to_metric_families
 
 from funnelrank.features.batch import Batch
 from funnelrank.features.coverage import COUNTS, Coverage
 from funnelrank.features.encoding import CoverageShares
+from funnelrank.scorer.compatibility import CYCLE_PREFIX
 from funnelrank.scorer.model import ServedModel
 from funnelrank.scorer.scorer import Observer
 from funnelrank.server.stage import Reason
@@ -119,6 +121,15 @@ class ServerMetrics:
         }
         gauges = [_gauge(name, values) for name, values in gauge_values.items()]
         return generate_latest(_FixedCollector([*counters, *gauges]))
+
+
+def cycle_page(text: str) -> bytes:
+    """Returns a cycle's own metrics among the text. Damaged text gives none, since it would spoil the whole page."""
+    try:
+        metrics = list(text_string_to_metric_families(text))
+    except ValueError:
+        return b""
+    return generate_latest(_FixedCollector([metric for metric in metrics if metric.name.startswith(CYCLE_PREFIX)]))
 
 
 @dataclass

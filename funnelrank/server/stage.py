@@ -37,6 +37,8 @@ class StageState(BaseModel, frozen=True):
     """The verified copy of that bundle."""
     refused: Reason | None = None
     """Why the bundle in the original folder is not being served."""
+    cycle_metrics: str = ""
+    """What a cycle has left in that folder, in Prometheus's text format."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from funnelrank.errors import Error, UserError, listing
+from funnelrank.errors import Error, UserError
 from funnelrank.scorer.bundle import MANIFEST, LocalBundle, copy_bundle, describe_bundle
+from funnelrank.scorer.compatibility import CYCLE_METRICS, incompatibilities, read_allowed
 from funnelrank.scorer.model import ServedModel
 from funnelrank.scorer.scorer import Scorer
 from funnelrank.server.openapi import example_request
@@ -57,7 +59,17 @@ class Watcher:
                 log.log(*report)
             if report or not self._refusal:
                 logged = report
+            with suppress(Error, UnicodeError):  # the last ones that could be read stay
+                self._pass_on_cycle_metrics()
             stop.wait(seconds)
+
+    def _pass_on_cycle_metrics(self) -> None:
+        """Gives the workers the metrics of the cycle that releases to the folder, since a cycle cannot be scraped."""
+        file = self._bundle / CYCLE_METRICS
+        text = file.read_text() if file.is_file() else ""
+        state = self._stage.state()
+        if text != state.cycle_metrics:
+            self._stage.write_state(state.model_copy(update={"cycle_metrics": text}))
 
     def _poll_or_wait(self) -> _Report | None:
         """Polls the folder, unless the first export has yet to end, which is no fault."""
@@ -110,7 +122,7 @@ class Watcher:
             schema = scorer.schema
             self._require_compatible(schema)
             scorer.score(**example_request(schema))
-            self._stage.write_state(StageState(bundle=bundle_id, folder=copy.folder))
+            self._stage.write_state(StageState(bundle=bundle_id, folder=copy.folder, cycle_metrics=current.cycle_metrics))
             self._served_schema = schema
             folder_to_remove = current.folder
         finally:
@@ -122,26 +134,11 @@ class Watcher:
     def _require_compatible(self, schema: Mapping[str, Any]) -> None:
         if not self._served_schema:
             return
-        changes = incompatibilities(self._served_schema, schema)
+        changes = incompatibilities(self._served_schema, schema, read_allowed(self._bundle))
         if changes:
             raise Incompatible(
                 f"{self._bundle}: the new bundle {'; and '.join(changes)}. Update the clients, then restart the server."
             )
-
-
-def incompatibilities(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Returns a phrase for each kind of change that would break a client written for the `old` schema."""
-    old_inputs, new_inputs = old["inputs"], new["inputs"]
-    already_required = {name for name, column in old_inputs.items() if column["required"]}
-    needed = [name for name, column in new_inputs.items() if column["required"] and name not in already_required]
-    retyped = [name for name in new_inputs if name in old_inputs and not _same_type(old_inputs[name], new_inputs[name])]
-    dropped = [name for name in old["outputs"] if name not in new["outputs"]]
-    changes = {"needs the columns": needed, "has another type for": retyped, "drops the outputs": dropped}
-    return [f"{change} {listing(names)}" for change, names in changes.items() if names]
-
-
-def _same_type(old_column: Mapping[str, Any], new_column: Mapping[str, Any]) -> bool:
-    return all(old_column[key] == new_column[key] for key in ("type", "list", "length"))
 
 
 def _is_out_of_room(error: Exception) -> bool:

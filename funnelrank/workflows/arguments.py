@@ -75,6 +75,11 @@ def replace_frames_with_paths(value: Any, keys: list[str], files: ExitStack) -> 
     return value
 
 
+def as_names(names: Iterable[str]) -> list[str]:
+    """Returns an argument that is one name, or several, as a list."""
+    return [names] if isinstance(names, str) else list(names)
+
+
 def checked_cutoffs(at: Iterable[int]) -> list[int]:
     """Returns the default K and the values in `at`, sorted."""
     cutoffs = [at] if isinstance(at, int) else list(at)

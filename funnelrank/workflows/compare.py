@@ -21,7 +21,7 @@ from funnelrank.job.score import SCORE
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.reader import Reader
 from funnelrank.stream.rows import Rows
-from funnelrank.workflows.arguments import DataLike, PathLike, accepts_frames
+from funnelrank.workflows.arguments import DataLike, PathLike, accepts_frames, as_names
 from funnelrank.workflows.contenders import Contender, contender
 from funnelrank.workflows.data import scan_data
 from funnelrank.workflows.logged_columns import with_logged_columns
@@ -87,7 +87,7 @@ def compare(
     trained_rows = old_model.lineage.rows or new_model.lineage.rows
     gate = ReleaseGate(new_model.graph, trained_rows, old_model.goals | new_model.goals, margin)
     result = gate.judge(comparison.result())
-    allowed = {allow_drop} if isinstance(allow_drop, str) else set(allow_drop)
+    allowed = set(as_names(allow_drop))
     objections = [*reasons(result, bool(old_model.fusion)), *_dropped_outputs(old_model, new_model, common, allowed)]
     passed = not objections and all(task["verdict"] for task in result["tasks"].values())
     group = encoder.group or encoder.request

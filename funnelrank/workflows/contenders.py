@@ -15,7 +15,7 @@ from funnelrank.job.score import Score
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder
-from funnelrank.runs.lineage import Lineage, read_lineage
+from funnelrank.runs.lineage import Lineage, fingerprints_by_task, read_lineage
 from funnelrank.scorer.bundle import describe_bundle, is_bundle
 from funnelrank.scorer.fusion import Fusion
 from funnelrank.scorer.fusion_file import read_fusion
@@ -50,7 +50,7 @@ class Contender:
 def contender(where: PathLike, key: str, measured: Manifest) -> Contender:
     """Opens a model without loading its weights. It refuses one that was trained or fused on any of `measured`."""
     model = _open(where, key)
-    require_held_out(measured, model.lineage.files, f"{key} was trained on")
+    require_held_out(measured, model.lineage.learnt_from(measured), f"{key} was trained on")
     require_held_out(measured, model.fusion.files if model.fusion else (), f"{key} was fused on")
     return model
 
@@ -72,7 +72,9 @@ def _open(where: PathLike, key: str) -> Contender:
     elif place.is_file() and place.name.lower().endswith((".yaml", ".yml", ".json")):
         baseline = read_baseline_job(load_job(where))
         job = baseline.job
-        lineage = Lineage(rows=baseline.train.rows, files=baseline.train.lasting_fingerprints)
+        train = baseline.train
+        by_task = fingerprints_by_task(train, job.tasks)
+        lineage = Lineage(rows=train.rows, files=train.lasting_fingerprints, files_by_task=by_task)
         fusion = None
         write = partial(_predict_baseline, baseline)
     else:

@@ -6,13 +6,13 @@ from pydantic import TypeAdapter
 
 from funnelrank.errors import UserError, listing
 from funnelrank.job.load import validate
-from funnelrank.job.sources import Source, Sources
+from funnelrank.job.sources import LogSource, Sources
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.scanning import scan
 from funnelrank.workflows.arguments import DataLike
 
 
-def as_sources(data: DataLike) -> list[Source]:
+def as_sources(data: DataLike) -> list[LogSource]:
     """Returns the argument as a checked list of sources, like those of `data.train`."""
     return validate(TypeAdapter(Sources), list(data) if isinstance(data, tuple) else data, "DATA")
 

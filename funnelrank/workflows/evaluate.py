@@ -60,7 +60,7 @@ def evaluate(
     cutoffs = checked_cutoffs(at)
     if is_bundle(place):
         require_no_overrides(overrides)
-        result = _evaluate_bundle(place, scan_data(data), by, cutoffs)
+        result = measure_bundle(place, scan_data(data), by, cutoffs).result()
     else:
         result = _evaluate_run(RunFolder(place), data, overrides, served, by, cutoffs)
     if not is_follower():
@@ -110,7 +110,7 @@ def _evaluate_on_workers(
     return measuring.evaluate(scoring, fusion, new_metrics, workers)
 
 
-def _evaluate_bundle(bundle: Location, data: Manifest, by: str | None, cutoffs: list[int]) -> dict[str, Any]:
+def measure_bundle(bundle: Location, data: Manifest, by: str | None, cutoffs: list[int]) -> Metrics:
     from funnelrank.scorer.model import load_model, split_batches  # a run need not wait for ONNX Runtime
 
     model = load_model(bundle)
@@ -121,11 +121,11 @@ def _evaluate_bundle(bundle: Location, data: Manifest, by: str | None, cutoffs: 
     metrics = Metrics(model.graph, splits, cutoffs=cutoffs, scored=bool(described.fusion), auxiliary=False)
     for batch in split_batches(encoder.reader(data).read(data.pieces())):
         metrics.add_columns(batch, dict(zip(model.schema.names, model.outputs(batch), strict=True)))
-    return metrics.result()
+    return metrics
 
 
 def _warn_if_trained_on(data: Manifest, lineage: Lineage) -> None:
-    trained = [str(file.location) for file in data.files_among(lineage.files)]
+    trained = [str(file.location) for file in data.files_among(lineage.learnt_from(data))]
     if trained:
         log.warning(
             "DATA: the model was trained on %s, or on a copy, perhaps with other labels, so these results are too "

@@ -63,7 +63,7 @@ def fuse(run: PathLike, data: DataLike | None = None, overrides: Overrides = ())
         if score.kind == "model":
             import_xgboost("score.kind: model")
         if not manifest.side:
-            require_held_out(manifest, read_lineage(folder).files, f"{folder.root} was trained on")
+            require_held_out(manifest, read_lineage(folder).learnt_from(manifest), f"{folder.root} was trained on")
         encoder = checked_encoder(job, folder.encoding(), manifest, "DATA", serving=True)
         encoder = replace(encoder, side=score.side or ())
         encoder.check(manifest)
@@ -88,7 +88,9 @@ def _fuse_on_workers(scoring: ScoringPlan, score: Score, workers: "Workers") -> 
     rows, checkpoint = measuring.predicted_rows(scoring, _MOST_ROWS, workers)
 
     def fit() -> dict[str, Any]:
-        files = scoring.data.lasting_fingerprints
+        # The run's lineage says which tasks its own files are spent for.
+        spent = [file for file in scoring.data.files if not (scoring.data.side and file.skip_tasks)]
+        files = [fingerprint for file in spent for fingerprint in file.lasting_fingerprints]
         fusion, result = fit_fusion(score, scoring.job.graph, rows, scoring.job.run.seed, files)
         write_fusion(scoring.run, checkpoint, fusion, result)
         return result

@@ -59,7 +59,7 @@ def importance(model: PathLike, data: DataLike, overrides: Overrides = ()) -> di
     with on_driver(job.launch):
         run.checkpoints.best()  # rejects a run with no checkpoint before any worker starts
         manifest = scan_data(data)
-        if manifest.files_among(read_lineage(run).files):
+        if manifest.files_among(read_lineage(run).learnt_from(manifest)):
             log.warning("DATA shares files with data.train, so memorised features look too important. Use other rows.")
         encoder = checked_encoder(job, run.encoding(), manifest, "DATA", serving=True)
     return launch(job.launch, partial(_measure_on_workers, ScoringPlan(job, run, encoder, manifest)))

@@ -19,8 +19,9 @@ import pytest
 
 import funnelrank
 from funnelrank.console import log_to_stderr
+from funnelrank.scorer.compatibility import incompatibilities
 from funnelrank.server.stage import new_stage
-from funnelrank.server.watcher import Watcher, incompatibilities
+from funnelrank.server.watcher import Watcher
 from funnelrank.storage import locate
 from tests.logs import columns, funnel, small_job, write
 from tests.programs import wait_for

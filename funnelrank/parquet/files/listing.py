@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pyarrow import fs
 
 from funnelrank.errors import UserError, did_you_mean
-from funnelrank.job.sources import Partitions, Source
+from funnelrank.job.sources import LogSource, Partitions, Source
 from funnelrank.parquet.files.gaps import SCRATCH, SUCCESS, refuse_gaps, require_success, unmarked_partitions
 from funnelrank.parquet.files.partitions import is_kept, partition_of
 from funnelrank.parquet.files.ranges import absent_partitions
@@ -43,8 +43,14 @@ def list_files(
     tables = TableCache(pinned)
     for source in sources:
         for file in _list_source(source, tables, key, pool):
-            files.setdefault(str(file.location), file)
+            files.setdefault(str(file.location), _with_settings(file, source))
     return list(files.values())
+
+
+def _with_settings(file: ListedFile, source: Source) -> ListedFile:
+    if not isinstance(source, LogSource):
+        return file
+    return replace(file, skip_tasks=tuple(sorted(source.skip_tasks or ())), may_lack=tuple(source.may_lack or ()))
 
 
 def _list_source(source: Source, tables: TableCache, key: str, pool: Executor) -> list[ListedFile]:

@@ -69,6 +69,8 @@ class ListedFile:
     location: Location
     size: int
     table: TableFile | None = None
+    skip_tasks: tuple[str, ...] = ()
+    may_lack: tuple[str, ...] = ()
 
 
 class OpenTable(Protocol):

@@ -99,7 +99,8 @@ def _labels_out_of_range(job: Job, data: Manifest) -> list[Finding]:
         if not task.label.is_plain:
             continue
         column = task.label.column
-        first_files = {file.extremes[column]: file for file in reversed(data.files) if column in file.extremes}
+        files = [file for file in data.files if column in file.extremes and name not in file.skip_tasks]
+        first_files = {file.extremes[column]: file for file in reversed(files)}
         with noting(findings, "label"):
             for extremes, file in first_files.items():
                 with error_context(file.location):

@@ -6,6 +6,7 @@ from typing import Any
 from funnelrank.job.schema import Job
 from funnelrank.planning.findings import Finding
 from funnelrank.planning.profiling.label_summary import LabelSummary
+from funnelrank.planning.profiling.sample import Sample
 
 
 def describe_funnel(job: Job, labels: LabelSummary) -> dict[str, dict[str, Any]]:
@@ -22,11 +23,11 @@ def describe_funnel(job: Job, labels: LabelSummary) -> dict[str, dict[str, Any]]
     }
 
 
-def one_class(job: Job, labels: LabelSummary, valid_rows: int) -> Iterator[Finding]:
+def one_class(job: Job, labels: LabelSummary, valid: Sample) -> Iterator[Finding]:
     """Warns of a task with one label value in data.valid. In data.train that is an error, which fitting raises."""
-    rows = f"{labels.rows:,} rows" if labels.rows == valid_rows else f"{labels.rows:,} sampled rows"
+    rows = f"{labels.rows:,} rows" if labels.rows == valid.population else f"{labels.rows:,} sampled rows"
     for name, summary in labels.tasks.items():
-        if summary.varies:
+        if summary.varies or valid.manifest.skips(name):
             continue
         found = f"only the label {summary.lowest:g}" if summary.rows else "no labelled row"
         cure = f'Check column "{job.tasks[name].label.column}" and the settings under tasks.{name}.'

@@ -60,6 +60,8 @@ def _had_values(source: WarmStartSource, table: str) -> bool:
 def kept_if_empty(source: WarmStartSource, column: FeatureColumn, manifest: Manifest) -> FeatureType | None:
     """Returns the source's feature, if its column now has no value to fit to and the job says the same of it."""
     old = _old_feature(source, column.name)
+    if old and old.is_derived and column.feature.task and manifest.skips(column.feature.task):
+        return old  # there is no label to fit it to
     is_empty = all(pa.types.is_null(arrow_type) for arrow_type in manifest.types(column.name).values())
     if not old or old.is_derived or not is_empty or old.source != column.source:
         return None
@@ -87,7 +89,12 @@ def grown_feature(source: WarmStartSource, context: FitContext, fitted: FeatureT
 
 def kept_label_means(source: WarmStartSource, job: Job, fitted: dict[str, float]) -> dict[str, float]:
     """Returns the source's mean for each task that it had: an amount's mean is the unit that its head predicts in."""
-    kept = [name for name in fitted if name in source.job.tasks]
+    kept = [name for name in sorted(job.tasks) if name in source.job.tasks]
+    for name in sorted(job.tasks.keys() - fitted.keys() - set(kept)):
+        raise UserError(
+            f'data.train: every source skips task "{name}", and the run of run.warm_start has not learnt it either. '
+            "Remove the task, or take it out of one source's skip_tasks."
+        )
     for name in kept:
         old_kind, new_kind = source.job.tasks[name].kind, job.tasks[name].kind
         if old_kind != new_kind:
@@ -95,7 +102,8 @@ def kept_label_means(source: WarmStartSource, job: Job, fitted: dict[str, float]
                 f'run.warm_start: task "{name}" was of kind {old_kind}, and is now {new_kind}. Rename the task, so '
                 "that it gets a new head."
             )
-    return fitted | {name: source.encoding.label_means[name] for name in kept}
+    means = fitted | {name: source.encoding.label_means[name] for name in kept}
+    return dict(sorted(means.items()))
 
 
 def _old_feature(source: WarmStartSource, name: str) -> FeatureType | None:

@@ -23,6 +23,8 @@ def fit_label_means(job: Job, labels: LabelSummary, sample: Sample) -> dict[str,
     """Returns `Encoding.label_means`. Raises a `UserError` if a task has nothing to learn, or absurd amounts."""
     means = {}
     for name, task in sorted(job.tasks.items()):
+        if job.run.warm_start and sample.manifest.skips(name):
+            continue  # it keeps the earlier run's mean
         summary = labels.tasks[name]
         _require_two_values(job, name, labels, sample.manifest)
         mean = summary.weighted_total / summary.weight

@@ -9,13 +9,16 @@ from typing import Literal
 
 import numpy as np
 
+from funnelrank.features.batch import Batch
 from funnelrank.features.encoder import Encoder
 from funnelrank.features.encoding import NO_FEATURES
 from funnelrank.features.labels import labels_of, position_in_funnel
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.schema import Job
 from funnelrank.job.tasks import Task
+from funnelrank.parquet.skipped_tasks import skipped_tasks, with_skipped_tasks
 from funnelrank.planning.findings import Finding
+from funnelrank.planning.profiling.reading import LoggedChunk
 from funnelrank.planning.profiling.sample import Sample
 
 _SAMPLING_NOISE = 0.02
@@ -35,7 +38,8 @@ def with_null_rules(job: Job, sample: Sample) -> tuple[Job, list[Finding]]:
     for name in undecided:
         reached, cut_off, unknown = position_in_funnel(TaskGraph(tasks), name, labels)
         is_labelled = ~np.isnan(labels[name])
-        applies = meets_condition[name] & ~unknown
+        is_skipped = [name in skipped_tasks(group.kept.rows) for group in sample.groups]
+        applies = meets_condition[name] & ~unknown & ~np.repeat(is_skipped, sample.group_sizes)
         labelled_after_parent = is_labelled[reached & applies]
         labelled_without_parent = is_labelled[cut_off & applies]
         rule = _closer_rule(labelled_after_parent, labelled_without_parent)
@@ -79,7 +83,14 @@ def _logged_labels(job: Job, sample: Sample) -> tuple[dict[str, np.ndarray], dic
     """Returns each task's label as it was logged, and the rows that meet its `where`. It is NaN on the other rows."""
     kinds = {f"tasks.{name}.label": task.kind for name, task in job.tasks.items()}
     independent = {key: Task(label=label, kind=kinds.get(key, "binary")) for key, label in labels_of(job.graph).items()}
-    rows = sample.encode(Encoder(NO_FEATURES, TaskGraph(independent)))
+    encoder = Encoder(NO_FEATURES, TaskGraph(independent))
+
+    def encode(chunk: LoggedChunk) -> Batch:
+        unneeded = job.graph.unneeded(skipped_tasks(chunk.rows))
+        keys = [f"tasks.{name}.{key}" for name in unneeded for key in ("label", "where")]
+        return encoder(with_skipped_tasks(chunk.rows, keys))
+
+    rows = encoder.join(sample.map_groups(encode))
     logged = dict(zip(independent, rows.own.T, strict=True))
     labels, meets_condition = {}, {}
     for name in job.tasks:

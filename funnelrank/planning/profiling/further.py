@@ -27,7 +27,7 @@ def groups_for_vocabulary(counter: KeyCounter, unread: list[Piece]) -> list[Piec
 def groups_for_labels(job: Job, manifest: Manifest, labels: LabelSummary, unread: list[Piece]) -> list[Piece]:
     """Returns the groups that may hold an event that has not been met, or an amount that dwarfs all the others."""
     groups = set()
-    if not all(task.varies for task in labels.tasks.values()):
+    if not all(task.varies or manifest.skips(name) for name, task in labels.tasks.items()):
         groups.update(_spread_rows(unread, _ROWS_FOR_A_RARE_LABEL))
     for name, task in job.tasks.items():
         estimated_total = labels.tasks[name].total * manifest.rows / labels.rows

@@ -103,7 +103,7 @@ class Sampler:
             random = np.random.default_rng([chunk.file, int(chunk.row_numbers[0])])
             chunk = chunk.filter(random.random(len(chunk.rows)) < self._share_within)
         columns = {name: _without_dictionary(chunk.rows[name]) for name in self.columns}
-        return chunk._replace(rows=pa.record_batch(columns))
+        return chunk._replace(rows=pa.record_batch(columns, metadata=chunk.rows.schema.metadata))
 
     def add_group(self, summaries: list[LoggedChunk]) -> None:
         first = summaries[0]

@@ -17,7 +17,7 @@ STATE = "state"
 DESCRIPTION = "_state.json"
 _FORMAT = Format(version=1, checksum_since=1)
 # The keys that say where and how a recipe runs, and not what a feature is.
-_RUN_KEYS = {"out", "memory", "split", "until"}
+_RUN_KEYS = {"out", "memory", "split", "until", "period"}
 _SOURCE_KEYS = {"path", "where", "snapshot", "catalog", "require_success", "allow_gaps"}
 Span = tuple[datetime, datetime]
 
@@ -69,10 +69,11 @@ class StoredTable(BaseModel):
 
 
 class LogFile(BaseModel):
-    """One day of one part of the log."""
+    """One day, or one hour, of one part of the log."""
 
     part: str
     day: date
+    hour: int | None = None
     rows: int = 0
     times: tuple[datetime, datetime] | None = None
     began: tuple[datetime, datetime] | None = None
@@ -82,6 +83,8 @@ class LogFile(BaseModel):
 
     def path(self, day_key: str | None) -> str:
         folder = f"{self.part}/{day_key}={self.day}" if day_key else self.part
+        if self.hour is not None:
+            folder += f"/hour={self.hour:02}"
         return f"{folder}/part-0.parquet"
 
 
