@@ -178,7 +178,9 @@ class Encoder:
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         return self.encode(columns, len(rows), self._served_values, skipped_tasks(rows))
 
-    def encode(self, columns: Mapping[str, pa.Array], size: int, shared: SharedFeatures, skipped: Collection[str] = ()) -> Batch:
+    def encode(
+        self, columns: Mapping[str, pa.Array], size: int, shared: SharedFeatures, skipped: Collection[str] = ()
+    ) -> Batch:
         """Encodes `size` rows. `columns` go by the names that they are wanted by. One in neither place is missing."""
         encoding = self.encoding
         rows = Columns(columns, size, shared.columns)

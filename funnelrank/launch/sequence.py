@@ -22,7 +22,7 @@ class _Dismissal:
 
 
 def lead(settings: Launch, work: Callable[[], T]) -> T:
-    """Calls `work` on the driver alone, and returns its result on every process. `work` may launch any number of times."""
+    """Calls `work` on the driver alone, and returns its result on every process. `work` may launch often."""
     if not is_started_by_others():
         return work()
     if is_follower():

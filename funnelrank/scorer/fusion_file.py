@@ -25,6 +25,12 @@ def write_fusion(run: RunFolder, checkpoint: SavedCheckpoint, fusion: Fusion, re
     FUSION.write(run.fusion, document, indent=None)
 
 
+def carry_fusion(earlier: RunFolder, run: RunFolder) -> None:
+    """Gives a run the fusion of an earlier run with the same tasks."""
+    document = FUSION.read(earlier.fusion) | {"checkpoint": _identity(run.checkpoints.best())}
+    FUSION.write(run.fusion, document, indent=None)
+
+
 def read_fusion(run: RunFolder, checkpoint: SavedCheckpoint) -> Fusion | None:
     """Returns the run's fusion, if it has one. Raises `StaleFusion` if that was fitted on another checkpoint."""
     if not run.fusion.is_file():

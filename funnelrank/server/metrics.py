@@ -120,7 +120,7 @@ class ServerMetrics:
             "bundle_refused": {reason: float(reason == refused) for reason in get_args(Reason)},
         }
         gauges = [_gauge(name, values) for name, values in gauge_values.items()]
-        return generate_latest(_FixedCollector([*counters, *gauges]))
+        return generate_latest(FixedCollector([*counters, *gauges]))
 
 
 def cycle_page(text: str) -> bytes:
@@ -129,11 +129,11 @@ def cycle_page(text: str) -> bytes:
         metrics = list(text_string_to_metric_families(text))
     except ValueError:
         return b""
-    return generate_latest(_FixedCollector([metric for metric in metrics if metric.name.startswith(CYCLE_PREFIX)]))
+    return generate_latest(FixedCollector([metric for metric in metrics if metric.name.startswith(CYCLE_PREFIX)]))
 
 
 @dataclass
-class _FixedCollector:
+class FixedCollector:
     """Presents a list of metrics as the collector that `generate_latest` takes."""
 
     metrics: list[Metric]

@@ -122,7 +122,9 @@ class Watcher:
             schema = scorer.schema
             self._require_compatible(schema)
             scorer.score(**example_request(schema))
-            self._stage.write_state(StageState(bundle=bundle_id, folder=copy.folder, cycle_metrics=current.cycle_metrics))
+            self._stage.write_state(
+                StageState(bundle=bundle_id, folder=copy.folder, cycle_metrics=current.cycle_metrics)
+            )
             self._served_schema = schema
             folder_to_remove = current.folder
         finally:

@@ -15,7 +15,7 @@ from funnelrank.job.score import Score
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.parquet.writer import parquet_file
 from funnelrank.runs.folder import RunFolder
-from funnelrank.runs.lineage import Lineage, fingerprints_by_task, read_lineage
+from funnelrank.runs.lineage import Lineage, lineage_of, read_lineage
 from funnelrank.scorer.bundle import describe_bundle, is_bundle
 from funnelrank.scorer.fusion import Fusion
 from funnelrank.scorer.fusion_file import read_fusion
@@ -72,9 +72,7 @@ def _open(where: PathLike, key: str) -> Contender:
     elif place.is_file() and place.name.lower().endswith((".yaml", ".yml", ".json")):
         baseline = read_baseline_job(load_job(where))
         job = baseline.job
-        train = baseline.train
-        by_task = fingerprints_by_task(train, job.tasks)
-        lineage = Lineage(rows=train.rows, files=train.lasting_fingerprints, files_by_task=by_task)
+        lineage = lineage_of(baseline.train, job.tasks)
         fusion = None
         write = partial(_predict_baseline, baseline)
     else:

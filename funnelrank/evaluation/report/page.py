@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.resources import files
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -43,12 +43,18 @@ class _Section:
     when_empty: str
 
 
+@cache
+def page_template(package: str) -> jinja2.Template:
+    """Returns a package's `page.html`, which may import the macros of `shared.html`."""
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(name, "") for name in (package, __package__)])
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.get_template("page.html")
+
+
 def render(facts: RunFacts) -> str:
     """Returns the report as HTML."""
     shown = _shown_validation(facts)
-    source = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return template.render(
+    return page_template(__package__).render(
         facts=facts,
         last=facts.lines[-1] if facts.lines else {},
         shown=shown,

@@ -146,4 +146,7 @@ def definitions_of(recipe: Recipe) -> dict[str, Any]:
         for source_key in _SOURCE_KEYS:
             table.pop(source_key, None)
         table["path"] = [key]
+    for outcome in definitions.get("outcomes", {}).values():
+        if outcome.get("gaps") == "unknown":  # without it, a gap is an error, so no row can differ
+            del outcome["gaps"]
     return definitions
