@@ -61,7 +61,7 @@ class PeriodSummary(Stored):
 
 def feature_columns(job: Job) -> dict[str, str]:
     """Returns each column that a feature reads and that is not found by a pattern, with the feature's name."""
-    columns = {}
+    columns: dict[str, str] = {}
     for name, feature in job.features.items():
         if feature.type != "leaves":
             named = [None if feature.columns else name, feature.timestamps, feature.now]

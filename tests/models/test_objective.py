@@ -16,16 +16,17 @@ from funnelrank.job.tasks import Task
 from funnelrank.models.inputs import LabelTensors
 from funnelrank.models.objective import Objective
 from funnelrank.models.ranker import Outputs
+from funnelrank.parquet.skipped_tasks import with_skipped_tasks
 
 CLICK = {"click": {"label": "click"}}
 
 
-def last_loss(tasks, logits, imputed=None, requests=None, **columns):
+def last_loss(tasks, logits, imputed=None, requests=None, skipped=(), **columns):
     """The last task's loss, and its gradient: [rows, tasks]."""
     graph = TaskGraph({name: Task.model_validate(task) for name, task in tasks.items()})
     nothing = Encoding(tables={}, features=[], label_means={}, negative_shares={})
     encoder = Encoder(nothing, graph, "weight" if "weight" in columns else None)
-    batch = encoder(pa.record_batch(columns))
+    batch = encoder(with_skipped_tasks(pa.record_batch(columns), skipped))
     objective = Objective(graph, dict.fromkeys(tasks, 100.0))
     logits = torch.tensor([*logits, [3.0] * len(tasks)], dtype=torch.float32, requires_grad=True)
     labels = LabelTensors(*(pad(torch.tensor(each.T), (0, 1)) for each in (batch.own, batch.joint, batch.weight)))
@@ -42,6 +43,16 @@ def odds(*probabilities):
 
 def close(expected):
     return pytest.approx(np.array(expected), rel=1e-5, abs=1e-7)
+
+
+@pytest.mark.parametrize("listwise", [None, 1])
+def test_a_product_teaches_no_parent_that_its_rows_skip(listwise):
+    tasks = CLICK | {"buy": {"label": "buy", "given": "click", "method": "esmm", "listwise": listwise}}
+    logits, labels = [odds(0.5, 0.8), odds(0.5, 0.4), odds(0.5, 0.9)], {"click": [1, 1, 0], "buy": [1, 0, 0]}
+    loss, gradient = last_loss(tasks, logits, requests=[0, 0, 0], skipped=["click"], **labels)
+    assert not gradient[:, 0].any()
+    if not listwise:
+        assert loss == close(-(log(0.8) + log(0.6)) / 3) and gradient[:, 1] == close([-0.2 / 3, 0.4 / 3, 0])
 
 
 def test_a_binary_loss_is_a_weighted_mean_over_the_observed_rows():

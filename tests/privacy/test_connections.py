@@ -12,6 +12,7 @@ from typer.main import get_group
 from funnelrank.cli.commands import app
 from tests.logs import funnel, small_job, write
 from tests.programs import job_file
+from tests.releases.cycles import add_days
 from tests.servers.processes import LOOPBACK, tool
 
 # They share one process, since each would spend most of its time importing torch.
@@ -34,6 +35,8 @@ COMMANDS = [
     "predict run test --out predictions.parquet",
     "export run --out bundle",
     "describe bundle",
+    "cycle job.yaml days --out releases",
+    "rollback releases",
 ]
 PROGRAM = """
 import os, sys
@@ -82,6 +85,7 @@ def test_no_command_reaches_beyond_loopback_or_stores_a_device_id(run_watched, t
     assert {command.split()[0] for command in COMMANDS} | {"serve"} == get_group(app).commands.keys()
     for seed, part in enumerate(("train", "valid", "test")):
         write(funnel(2000, seed), tmp_path / part / "a.parquet")
+    add_days(tmp_path / "days", 1, 3)
     job_file(small_job(tmp_path, data={"valid": str(tmp_path / "valid")}), tmp_path)
     (tmp_path / "events.csv").write_text("user,shown_at\n1,2026-05-01 10:00:00\n2,2026-05-02 10:00:00\n")
     recipe = {"events": "events.csv", "time": "shown_at", "split": {}, "out": "prepared"}
