@@ -1,11 +1,15 @@
 """Defines the whole job, and the checks that span its sections."""
 
+from datetime import timedelta
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal, Self
+from math import ceil
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from funnelrank.errors import did_you_mean
+from funnelrank.job.cycle import Cycle
+from funnelrank.job.durations import Duration
 from funnelrank.job.features import MAX_FEATURES, Feature, check_features
 from funnelrank.job.graph import TaskGraph
 from funnelrank.job.metrics import check_validation_metric, require_groups
@@ -15,6 +19,13 @@ from funnelrank.job.section import Mistake, Name, Positive, Section, at_most, sh
 from funnelrank.job.sources import Data, PathText
 from funnelrank.job.tasks import MAX_TASKS, Task
 from funnelrank.job.training import Checkpoint, Embeddings, Launch, Monitor, Train, Validate
+
+
+class Forgetting(NamedTuple):
+    """`run.forget_after` and `run.period`, in whole seconds."""
+
+    after: int
+    period: int
 
 
 class Run(Section):
@@ -29,6 +40,27 @@ class Run(Section):
     counts_half_life: Positive = 14.0
     """A warm start keeps the earlier run's counts (see `model.counts`). They lose half their weight over this many
     runs."""
+    forget_after: Duration | None = None
+    """In a chain of warm starts, a category's value or an id that training has not met for this long, such as `30d`,
+    gives up its row and its counts. Set it on every run of the chain. Default: nothing is forgotten."""
+    period: Duration | None = None
+    """The time that this run's new rows cover, which is what the run counts for towards `forget_after`. Default:
+    `1d`."""
+
+    @property
+    def forgetting(self) -> Forgetting | None:
+        if self.forget_after is None:
+            return None
+        period = timedelta(days=1) if self.period is None else self.period
+        return Forgetting(ceil(self.forget_after.total_seconds()), ceil(period.total_seconds()))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.forget_after == timedelta(0):
+            raise Mistake("forget_after", "would forget every value at each warm start. Give a time such as 30d.")
+        if self.period is not None and self.forget_after is None:
+            raise Mistake("period", "would be ignored without run.forget_after. Set that, or remove it.")
+        return self
 
 
 class Job(Section):
@@ -57,6 +89,8 @@ class Job(Section):
     """How `fuse` combines the predictions into one ranking score."""
     monitor: Monitor = Field(default_factory=Monitor)
     """Live metrics, for Prometheus and TensorBoard."""
+    cycle: Cycle | None = None
+    """How `cycle` makes and keeps its releases. Other commands ignore it."""
 
     @property
     def graph(self) -> TaskGraph:
@@ -135,7 +169,12 @@ class Job(Section):
         sampling = self.data.negative_sampling
         if sampling:
             named["data.negative_sampling.task"] = sampling.task
-        for key, task in named.items():
+        uses = list(named.items())
+        uses += [("cycle.windows", task) for task in (self.cycle.windows if self.cycle else ())]
+        for key, sources in {"data.train": self.data.train, "data.valid": self.data.valid}.items():
+            for source in sources if isinstance(sources, list) else ():
+                uses += [(f"{key}.skip_tasks", task) for task in source.skip_tasks or ()]
+        for key, task in uses:
             if task not in self.tasks:
                 raise Mistake(key, f'names no task: "{task}". {did_you_mean(task, self.tasks)}')
         if sampling and self.tasks[sampling.task].kind != "binary":
