@@ -61,6 +61,16 @@ def cycle(
     return lead(loaded.job.launch, partial(_run_cycle, loaded, logs, recipe, locate(out), first, allowed))
 
 
+def check_cycle(job: JobLike, logs: str, overrides: Overrides, since: str | None) -> None:
+    """Raises `UserError` for a mistake in the job or the recipe, or a log with no periods. It reads no rows."""
+    loaded = CycleJob.load(job, overrides)
+    first = "" if since is None else checked_period(since, "--since")
+    if _is_recipe(logs):
+        load_document(Recipe, logs, ())
+    else:
+        open_log(locate(logs), loaded.settings.period, first)
+
+
 def _is_recipe(logs: JobLike) -> bool:
     return isinstance(logs, Mapping) or os.fspath(logs).lower().endswith((".yaml", ".yml"))
 

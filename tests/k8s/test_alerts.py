@@ -176,5 +176,7 @@ def test_the_rules_load_as_a_plain_rule_file(tmp_path):
 
 
 def test_the_cycles_alerts_and_panels_read_only_metrics_that_it_writes():
-    used = set(re.findall(r"funnelrank_cycle_(\w+)", str(RULES) + (K8S / "components/prometheus/dashboard.json").read_text()))
+    used = set(
+        re.findall(r"funnelrank_cycle_(\w+)", str(RULES) + (K8S / "components/prometheus/dashboard.json").read_text())
+    )
     assert used and used <= CYCLE_METRICS.keys()
