@@ -46,7 +46,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }} has taken no step for 20 minutes, and has not ended."
-            action: Read the newest file in attempts/ in the run's folder. If the pods are running but log nothing, delete a worker pod to restart the run.
+            action: Read the newest file in the run's attempts/, or the cycle's .attempts/. If the pods are running but log nothing, delete a worker pod to restart the run.
 
         - alert: FunnelrankRestartLoop
           expr: |
