@@ -40,6 +40,7 @@ nav:
       - reference/tuning.md
       - reference/score.md
       - reference/gate.md
+      - reference/cycle.md
       - reference/serving.md
       - reference/http.md
       - reference/storage.md

@@ -23,6 +23,7 @@ _PLACEHOLDERS = ["run.dir=cycle", "data.train=cycle"]
 _NO_EFFECT_ON_A_MODEL = ("launch", "monitor", "checkpoint", "cycle")
 _FORGET_AFTER = "30d"
 _HELD_OUT_SHARE = 0.1
+_SLOWDOWN = 1000
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,23 @@ class CycleJob:
         values["tasks"] = {name: self._task(name, lesson, base) for name in lesson.tasks}
         if lesson.tasks != self.job.graph.names:
             values.pop("score", None)
-        if base and "epochs" not in self.job.train.model_fields_set:
-            values["train"] = (values.get("train") or {}) | {"epochs": 1}
         values["data"] = values["data"] | {"train": sources, "valid": self._held_out_share()}
-        return load_job(values)
+        overrides: dict[str, Any] = {}
+        if base and "epochs" not in self.job.train.model_fields_set:
+            overrides["train.epochs"] = 1
+        if any(name not in lesson.learn and not self.job.tasks[name].auxiliary for name in lesson.tasks):
+            overrides |= self._holding_shared_layers(lesson)
+        return load_job(values, overrides)
+
+    def _holding_shared_layers(self, lesson: Lesson) -> dict[str, float]:
+        """Returns the overrides under which only the tables, and the own layers of the tasks with rows, learn.
+
+        A task with no rows cannot follow the shared layers. One day of that has more than doubled its predictions.
+        """
+        overrides = {"train.optimizer.lr": self.job.train.optimizer.lr / _SLOWDOWN}
+        return overrides | {
+            f"tasks.{name}.lr_scale": self.job.tasks[name].lr_scale * _SLOWDOWN for name in lesson.learn
+        }
 
     def _run_section(self, lesson: Lesson) -> dict[str, Any]:
         length = pace_of(lesson.period).length

@@ -222,6 +222,10 @@ def test_a_fitted_score_outlasts_a_day_that_teaches_nothing_of_its_goal(begun):
     add_day(begun / "logs", 7, buy=0)
     result = cycle(begun, "score={metrics: buy.joint_auc, calibrate: true}")
     assert statuses(result) == ["released"] * 3 and list(result["decisions"][-1]["learnt"]) == ["click"]
+    untaught = result["decisions"][-1]
+    assert untaught["metrics"]["buy"]["logloss"] == pytest.approx(
+        untaught["served_metrics"]["buy"]["logloss"], rel=0.02
+    )
     assert np.isfinite(funnelrank.Scorer.load(begun / "out/current").score(funnel(5))["score"]).all()
 
 
