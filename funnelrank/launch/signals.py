@@ -45,4 +45,10 @@ def stopping_on_signal(message: str) -> Iterator[Callable[[], None]]:
 
     _signalled.clear()
     with on_stop_signal(stop_if_signalled):
-        yield stop_if_signalled
+        try:
+            yield stop_if_signalled
+        except Stopped:
+            raise
+        except Exception:
+            stop_if_signalled()  # a library that was interrupted may raise an error of its own
+            raise

@@ -119,7 +119,7 @@ class CycleJob:
 
     def _run_section(self, lesson: Lesson) -> dict[str, Any]:
         length = pace_of(lesson.period).length
-        periods = max(len(periods) for periods in lesson.learn.values() if lesson.period in periods)
+        periods = min(len(periods) for periods in lesson.learn.values() if lesson.period in periods)
         defaults = {
             "forget_after": _FORGET_AFTER,
             "counts_half_life": self.job.run.counts_half_life * (timedelta(days=1) / length),

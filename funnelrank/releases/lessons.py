@@ -88,7 +88,9 @@ def _faults_of_unspent(
     """Returns the fault, or None, of each period whose window has closed, and that the chain's task has not learnt."""
     summaries = {name: record.summary for name, record in records.items()}
     first = shifted(period, -lag - pace_of(period).backlog)
-    last = shifted(max(records), -lag)
+    *_, second_newest, newest = records
+    # One partition with a date far ahead must not close every window.
+    last = shifted(second_newest, 1 - lag) if lag else newest
     faults: dict[str, Fault | None] = {}
     for name, record in records.items():
         if first <= name <= last and chain[-1] not in record.learnt:

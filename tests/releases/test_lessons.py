@@ -111,6 +111,11 @@ def test_clicks_are_learnt_at_once_and_orders_when_their_week_is_over():
     assert lesson.judge == {"click": [day(11)], "order": [day(4)]}
 
 
+def test_a_stray_partition_far_ahead_closes_no_window():
+    lessons, _ = replay({day(number): summary() for number in (*range(1, 11), 5000)}, order_days=7)
+    assert lessons[day(10)][0].learn["order"] == [day(3)]
+
+
 def test_a_rare_task_is_judged_on_several_periods_and_a_small_one_waits_for_the_next():
     lessons, _ = replay({day(number): summary(order=0.006) for number in range(1, 8)}, order_days=0)
     assert lessons[day(6)][0].judge == {"click": [day(7)], "order": [day(5), day(6), day(7)]}
