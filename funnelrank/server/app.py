@@ -21,6 +21,7 @@ from funnelrank.server.access import Access
 from funnelrank.server.bodies.receiving import CallerLeft, receive_body, wait_for_departure
 from funnelrank.server.events import record_body
 from funnelrank.server.live import LoadedBundle, WorkerState
+from funnelrank.server.metrics import cycle_page
 from funnelrank.server.openapi import example_request, openapi_document
 from funnelrank.server.scoring import score_body
 from funnelrank.server.state_metrics import state_gauges
@@ -115,9 +116,11 @@ class _Routes:
         bundle = self._worker.bundle
         info = bundle.info if bundle else None
         training_shares = bundle.training_shares if bundle else {}
-        refused = self._worker.stage.state().refused
+        staged = self._worker.stage.state()
         of_state = state_gauges(self._worker.state) if self._worker.state else ()
-        page = self._worker.metrics.page(info, training_shares, refused, of_state)
+        page = self._worker.metrics.page(info, training_shares, staged.refused, of_state) + cycle_page(
+            staged.cycle_metrics
+        )
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def _require_schema(self, request: Request) -> tuple[LoadedBundle, dict[str, Any]]:
