@@ -1,4 +1,8 @@
+# `cycle` sets run.dir and data.train for each day. They are here for `check` and `train`.
+run:
+  dir: runs/daily-once
 data:
+  train: ../shared/data/kuairand/train
   group: user_id
   item: video_id
 features:
