@@ -24,6 +24,8 @@ _NO_EFFECT_ON_A_MODEL = ("launch", "monitor", "checkpoint", "cycle")
 _FORGET_AFTER = "30d"
 _HELD_OUT_SHARE = 0.1
 _SLOWDOWN = 1000
+# A short run is barely averaged, so at the usual rate its calibration follows its last few batches.
+_WARM_START_RATE = 0.001
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,19 @@ class CycleJob:
         overrides: dict[str, Any] = {}
         if base and "epochs" not in self.job.train.model_fields_set:
             overrides["train.epochs"] = 1
+        rate = self.job.train.optimizer.lr
+        if base and "lr" not in self.job.train.optimizer.model_fields_set:
+            rate = overrides["train.optimizer.lr"] = _WARM_START_RATE
         if any(name not in lesson.learn and not self.job.tasks[name].auxiliary for name in lesson.tasks):
-            overrides |= self._holding_shared_layers(lesson)
+            overrides |= self._holding_shared_layers(lesson, rate)
         return load_job(values, overrides)
 
-    def _holding_shared_layers(self, lesson: Lesson) -> dict[str, float]:
+    def _holding_shared_layers(self, lesson: Lesson, rate: float) -> dict[str, float]:
         """Returns the overrides under which only the tables, and the own layers of the tasks with rows, learn.
 
         A task with no rows cannot follow the shared layers. One day of that has more than doubled its predictions.
         """
-        overrides = {"train.optimizer.lr": self.job.train.optimizer.lr / _SLOWDOWN}
+        overrides = {"train.optimizer.lr": rate / _SLOWDOWN}
         return overrides | {
             f"tasks.{name}.lr_scale": self.job.tasks[name].lr_scale * _SLOWDOWN for name in lesson.learn
         }

@@ -23,6 +23,7 @@ from tests.logs import funnel, snapshot, write
 from tests.releases.cycles import JOB, add_day, add_days, bundle_id, day, decisions, mixed_up, statuses
 from tests.server.client import serving
 from tests.servers.prometheus import promtool
+from tests.tables import read_rows
 
 
 def cycle(folder, *overrides, job=JOB, **options):
@@ -277,3 +278,30 @@ def test_a_recipe_is_prepared_by_the_hour_and_gives_its_windows(tmp_path):
     assert result["decisions"][-1]["learnt"] == {"click": ["2026-01-02T01"], "buy": ["2026-01-01T23"]}
     assert load_job(tmp_path / "out/2026-01-02T01/run/job.yaml").run.period == timedelta(hours=1)
     assert funnelrank.cycle(JOB, tmp_path / "log", out=tmp_path / "out")["decisions"] == []
+
+
+def test_a_continued_hourly_recipe_has_the_daily_rows_and_a_day_without_buys_does_not_stop_it(tmp_path):
+    rows = funnel(1500 * 8)
+    seconds = 57.6 * np.arange(len(rows))
+    rows = rows.append_column("shown_at", pa.array([datetime(2026, 1, 1) + timedelta(seconds=at) for at in seconds]))
+    days = seconds // 86_400 + 1
+    buy = {"table": str(tmp_path / "buys"), "by": "row", "time": "shown_at", "within": "10m"}
+    outcomes = {"click": {"column": "click"}, "buy": buy}
+    recipe = {"events": str(tmp_path / "events"), "time": "shown_at", "item": "colour", "outcomes": outcomes}
+    hourly = recipe | {"period": "hour", "out": str(tmp_path / "hourly")}
+    for today in (4, 8):
+        is_new = (days <= today) & (days > today - 4)
+        write(rows.filter(is_new).drop_columns(["buy", "spend"]), tmp_path / f"events/{today}.parquet")
+        bought = is_new & (rows["buy"].to_numpy() > 0) & (days != 6)
+        write(rows.filter(bought).select(["row", "shown_at"]), tmp_path / f"buys/{today}.parquet")
+        if today == 4:
+            funnelrank.prepare(hourly)
+    with pytest.raises(UserError, match="gaps"):
+        funnelrank.prepare(hourly)
+    result = funnelrank.cycle(JOB, hourly, ["cycle.period=day"], out=tmp_path / "out", since=day(4))
+    assert statuses(result)[:3] == ["released"] * 3 and result["undecided"] == [day(8)]
+    assert day(6) not in [period for made in result["decisions"] for period in made["learnt"].get("buy", ())]
+    assert funnelrank.prepare(hourly, ["outcomes.buy.gaps=unknown"])["continued_from"] == day(8)
+    funnelrank.prepare(recipe | {"out": str(tmp_path / "daily")}, ["outcomes.buy.gaps=unknown"])
+    by_hour, by_day = (read_rows(tmp_path / name, "row", "click", "buy", "dt") for name in ("hourly", "daily"))
+    assert by_hour == by_day and len(list(tmp_path.glob(f"hourly/*/dt={day(2)}/hour=*"))) == 24
