@@ -59,6 +59,27 @@ def test_newer_states_lose_no_posted_row_and_count_none_twice(store, tmp_path):
     assert_same_features(found, expected)
 
 
+@pytest.mark.parametrize("name", ["request", "_id"])
+def test_a_request_that_is_posted_again_with_each_outcome_counts_once(name, tmp_path):
+    raw = feed_of_lists(seed=4)
+    store = str(tmp_path / "store")
+    funnelrank.load_state(raw.prepare(tmp_path / "first", CUT) / "state", store)
+    features = Features(store)
+
+    def post(body):
+        final = [
+            row | {"request": None, "_id": str(row["request"])} if name == "_id" else row for row in body["events"]
+        ]
+        liked = [row | {"clicked": None} for row in final]
+        shown = [row | {"reaction": "none"} for row in liked]
+        for rows in (shown, liked, final, shown):
+            features.state.record({"events": rows})
+
+    expected = later_rows(raw, tmp_path, CUT + timedelta(hours=12))
+    requests = requests_in(expected, "shown_at", "request", ["user"], ["item", "slot"])
+    assert_same_features([row for answer in raw.replay(CUT, requests, post, features) for row in answer], expected)
+
+
 @pytest.fixture(scope="module")
 def probed(tmp_path_factory):
     """A feed and its first state, with the log's rows of requests that come after all the others."""
@@ -87,6 +108,8 @@ def test_shuffling_repeating_and_batching_the_rows_gives_the_same_state(
     arrivals = raw.arrivals(CUT - timedelta(days=2), expected[0]["shown_at"])
     prices = [arrival for arrival in arrivals if arrival[1] == "prices"]
     others = [arrival for arrival in arrivals if arrival[1] != "prices"]
+    # Each event is also posted as it was before its click was known.
+    others += [(time, name, row | {"seconds": None}) for time, name, row in others if name == "shown"]
     prices, others = (random.sample(rows * 2, 2 * len(rows)) for rows in (prices, others))
     valkey_server.client.flushall()
     with tempfile.TemporaryDirectory() as folder:

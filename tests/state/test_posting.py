@@ -59,13 +59,17 @@ def of_item(features, seconds, item=7, user="ann"):
     return features(END + timedelta(seconds=seconds), {"user": user}, [{"item": item}])[0]
 
 
+def counts_of(features, body):
+    return {result: count for result, count in features.state.record(body).items() if count}
+
+
 def contents(store):
     keys = sorted({key for some in all_keys(store) for key in some})
     return dict(zip(keys, store.read(keys), strict=True))
 
 
 def test_an_event_is_seen_once_the_recipes_delay_has_passed(features):
-    assert features.state.record({"events": [event(), event()]}) == {"new": 1, "repeated": 1, "late": 0, "filtered": 0}
+    assert counts_of(features, {"events": [event(), event()]}) == {"new": 1, "repeated": 1}
     assert of_item(features, 61)["item_count_1h"] == 0
     assert of_item(features, 62)["item_count_1h"] == pytest.approx(0.5 ** (61 / 3600))
     assert math.isnan(of_item(features, 62, user=None)["user_count_1h"])
@@ -159,12 +163,7 @@ def test_keys_that_have_faded_are_removed(features):
         sizes.append(len(contents(features.state.store)))
     assert sizes[-1] < 1.15 * sizes[29] and sizes[5] < sizes[29] / 2
     assert of_item(features, 86_400 * 119, item=100 * 100 + 1)["item_count_3d"] == pytest.approx(0.5 ** (19 / 3), 1e-3)
-    assert features.state.record({"events": [event(86_400 * 110)]}) == {
-        "new": 0,
-        "repeated": 0,
-        "late": 1,
-        "filtered": 0,
-    }
+    assert counts_of(features, {"events": [event(86_400 * 110)]}) == {"late": 1}
 
 
 def test_rows_that_may_repeat_need_an_id(tmp_path):
@@ -187,6 +186,23 @@ def test_a_newer_state_keeps_posted_table_rows_and_knows_an_event_that_has_gaine
     found = of_item(features, 100)
     assert (found["price"], round(found["item_count_3d"])) == (4, 1)
     assert len({key[:8] for key in contents(features.state.store) if key.startswith(GENERATIONS)}) == 1
+
+
+def test_a_newer_state_knows_rows_whose_export_has_lost_the_fractions_of_a_second(tmp_path):
+    store = str(tmp_path / "store")
+    funnelrank.load_state(raw_tables().prepare(tmp_path) / "state", store)
+    Features(store).state.record({"events": [event(1.25), event(20.5)], "outcomes": {"click": [event(2.75)]}})
+    newer = raw_tables(shown=[event(1, slot=0)])
+    newer.tables["clicks"] = pa.Table.from_pylist([event(-86_390, item=1), event(2)])
+    assert funnelrank.load_state(newer.prepare(tmp_path) / "state", store)["kept"] == 1
+    assert round(of_item(Features(store), 100)["item_count_3d"]) == 2
+
+
+def test_an_event_that_lacks_a_joined_row_which_a_counter_reads_is_counted_as_unjoined(tmp_path):
+    funnelrank.load_state(raw_tables(RECIPE | {"counters": ["price"]}).prepare(tmp_path) / "state", tmp_path / "store")
+    features = Features(str(tmp_path / "store"))
+    assert counts_of(features, {"events": [event(), event(item=1), event(item=None)]}) == {"new": 3, "unjoined": 1}
+    assert counts_of(features, {"events": [event(2)], "tables": {"items": [{"item": 7, "price": 4}]}}) == {"new": 2}
 
 
 def test_a_state_that_would_break_the_servers_or_lose_rows_needs_force(state, store, tmp_path):

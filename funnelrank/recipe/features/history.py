@@ -164,7 +164,9 @@ class LiveHistory:
     outcome: str | None
     """The outcome from a table that lists them instead."""
 
-    def add_events(self, rows: Rows, times: Sequence[int], types: dict[str, ValueType], changes: Changes) -> None:
+    def add_events(
+        self, rows: Rows, times: Sequence[int], signs: Sequence[int], types: dict[str, ValueType], changes: Changes
+    ) -> None:
         happened: list[int | None] = list(times)
         if self.time:
             pairs = zip(times, rows[self.time], strict=True)
@@ -172,7 +174,7 @@ class LiveHistory:
         if self.condition:
             is_met = self.condition.test(rows[self.condition.column], types[self.condition.column])
             happened = [time if is_listed else None for time, is_listed in zip(happened, is_met, strict=True)]
-        self.add(rows, happened, [1] * len(times), changes)
+        self.add(rows, happened, signs, changes)
 
     def add(self, rows: Rows, happened: Sequence[int | None], signs: Sequence[int], changes: Changes) -> None:
         """Lists the rows' items. A sign of -1 takes one back."""

@@ -15,6 +15,9 @@ from funnelrank.recipe.state.live_recipe import LiveRecipe
 from funnelrank.recipe.state.value_types import Rows
 from funnelrank.recipe.unrolling import unrolled_rows
 
+SIGN = "Sign"  # which no folded name equals
+"""A column that events may have: 1, or -1 for one that is taken back."""
+
 
 @dataclass
 class CounterUpdates:
@@ -41,11 +44,16 @@ def take_in(
     outcomes: Mapping[str, Rows],
     changes: Changes,
     updates: list[CounterUpdates] | None = None,
-) -> None:
-    """Adds raw events that are new, and each outcome's rows. `updates` has more for each counter."""
+) -> int:
+    """Adds raw events that are new, and each outcome's rows. `updates` has more for each counter.
+
+    Returns how many of the events' log rows lacked a joined row that a counter or a history reads.
+    """
     updates = updates or [CounterUpdates() for _ in recipe.counters]
-    rows = _log_rows(recipe, events, changes)
+    read = {name: values for name, values in events.items() if name in (*recipe.tables["events"].required, SIGN)}
+    rows, unjoined = log_rows(recipe, read, changes)
     times = rows[recipe.time]
+    signs = rows.get(SIGN) or [1] * len(times)
     known = _known(times, recipe.precision, recipe.delay)
     for live, collected in zip(recipe.counters, updates, strict=True):
         counts = np.zeros((len(times), 1 + len(live.counter.outcomes)), np.int8)
@@ -53,29 +61,39 @@ def take_in(
         for index, name in enumerate(live.counter.outcomes, 1):
             if name in recipe.own_outcomes:
                 counts[:, index] = [label == 1 for label in rows[folded(name)]]
+        counts *= np.array(signs, np.int8)[:, None]
         collected.add(live.key.pack(rows), known, live.counter.tallies_of(np.array(times), counts))
     for history in recipe.histories:
         if not history.outcome:
-            history.add_events(rows, times, recipe.types | recipe.label_types, changes)
+            history.add_events(rows, times, signs, recipe.types | recipe.label_types, changes)
     for name, outcome in recipe.outcomes.items():
         _pass_on(recipe, name, outcome.update(rows, times, outcomes[name], changes), updates, changes)
     for live, collected in zip(recipe.counters, updates, strict=True):
         collected.merge_into(live, changes)
+    return sum(signs[row] for row in unjoined)
 
 
-def _log_rows(recipe: LiveRecipe, events: Rows, changes: Changes) -> Rows:
-    """Returns the events as the log has them, with the columns that counters, histories and outcomes read."""
-    rows = {name: values for name, values in events.items() if name in recipe.tables["events"].required}
+def log_rows(recipe: LiveRecipe, events: Rows, changes: Changes) -> tuple[Rows, set[int]]:
+    """Returns the events as the log has them, with the columns that counters, histories and outcomes read.
+
+    It also returns the indices of the rows with a key that a joined table does not have.
+    """
+    rows = dict(events)
     if recipe.shown and recipe.item:
         rows = unrolled_rows(rows, recipe.shown, recipe.parallel)
         rows[recipe.item] = rows.pop(recipe.shown)
     times = rows[recipe.time]
     if not recipe.needed.isdisjoint(recipe.clock):
         rows |= clock_columns(recipe.clock, times)
+    unjoined: set[int] = set()
     for join in recipe.joins:
         if not recipe.needed.isdisjoint(join.columns.values()):
-            rows |= join.read(changes.read(join.key.pack(rows)), times)
-    return rows | {folded(name): outcome.labels(rows, recipe.types) for name, outcome in recipe.own_outcomes.items()}
+            keys = join.key.pack(rows)
+            stored = changes.read(keys)
+            unjoined.update(row for row, key in enumerate(keys) if key and not stored[row])
+            rows |= join.read(stored, times)
+    labels = {folded(name): outcome.labels(rows, recipe.types) for name, outcome in recipe.own_outcomes.items()}
+    return rows | labels, unjoined
 
 
 def _pass_on(recipe: LiveRecipe, name: str, credits: Credits, updates: list[CounterUpdates], changes: Changes) -> None:

@@ -4,11 +4,12 @@ Each load of a state is a *generation*, whose keys start with its own random byt
 is served. The *journal* has the posted bodies, which a newer state may lack.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgpack
+import xxhash
 
 from funnelrank.recipe.matching import ids_as_text
 
@@ -30,6 +31,12 @@ def generation_prefix(generation: bytes) -> bytes:
 
 def layout_key(generation: bytes) -> bytes:
     return generation_prefix(generation) + b"layout"
+
+
+def hashed_keys(prefix: bytes, table: str, rows: Iterable[Any]) -> list[bytes]:
+    """Returns a short key for each of a table's rows."""
+    pack, seed = msgpack.Packer().pack, xxhash.xxh3_64_intdigest(table.encode())
+    return [prefix + xxhash.xxh3_128_digest(pack(row), seed) for row in rows]
 
 
 @dataclass(frozen=True)

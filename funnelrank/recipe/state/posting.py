@@ -9,19 +9,21 @@ from typing import Any
 
 import msgpack
 import numpy as np
-import xxhash
 
 from funnelrank.errors import UserError, did_you_mean
 from funnelrank.recipe.state.changes import LATEST_ARRIVAL, Changes
 from funnelrank.recipe.state.head import Head
 from funnelrank.recipe.state.intake import take_in
+from funnelrank.recipe.state.keys import hashed_keys
 from funnelrank.recipe.state.live_recipe import LiveRecipe
 from funnelrank.recipe.state.raw_tables import kept
 from funnelrank.recipe.state.value_types import Rows, format_time
+from funnelrank.recipe.state.versions import latest_versions
 
 MOST_ROWS = 25_000
 """In a body. Each item of an event's list is a row."""
-RESULTS = ("new", "repeated", "late", "filtered")
+RESULTS = ("new", "repeated", "late", "filtered", "unjoined")
+"""Each row has one of the first four. The last counts some of the new events again, by their shown items."""
 _KEYS = ("events", "outcomes", "tables")
 _CLOCKS_MAY_DIFFER = 5 * 60 * 10**6
 
@@ -37,6 +39,8 @@ class PostedBody:
     """Of every outcome that has a table."""
     tables: dict[int, Rows]
     """By the index of their join."""
+    origins: dict[str, tuple[str, list[int]]]
+    """For the events and each joined table, by its key in the recipe: its name in the body, and its rows' indices."""
     filtered: int
     posted_at: int
     last_time: int
@@ -97,6 +101,7 @@ def parse_body(recipe: LiveRecipe, packed: bytes, now: int, is_replayed: bool = 
 
     events, indices = recipe.tables["events"].parse(event_records, "events", is_replayed)
     _require_past(events[recipe.time], indices, "events", now)
+    origins = {"events": ("events", indices)}
     times = list(events[recipe.time])
     filtered = given - len(indices)
     if recipe.shown:
@@ -114,11 +119,13 @@ def parse_body(recipe: LiveRecipe, packed: bytes, now: int, is_replayed: bool = 
         index = recipe.join_names[name]
         if index in tables:
             raise UserError(f'tables: "{name}" is there under two names. Give its rows in one list.')
-        tables[index], indices = recipe.tables[f"join.{index}.table"].parse(records, f"tables.{name}", is_replayed)
+        key, subject = f"join.{index}.table", f"tables.{name}"
+        tables[index], indices = recipe.tables[key].parse(records, subject, is_replayed)
+        origins[key] = subject, indices
         as_of = recipe.joins[index].as_of
         times += [now, *(tables[index][as_of] if as_of else ())]
         filtered -= len(indices)
-    return PostedBody(events, outcomes, tables, filtered, now, max(times, default=now))
+    return PostedBody(events, outcomes, tables, origins, filtered, now, max(times, default=now))
 
 
 def _require_known(mapping: Any, known: Iterable[str], subject: str, what: str) -> None:
@@ -179,7 +186,7 @@ def add_body(
     events = new_rows("events", body.events)
     outcomes = {name: new_rows(f"outcomes.{name}.table", rows) for name, rows in body.outcomes.items()}
     changes.advance(head.clock)
-    take_in(recipe, events, outcomes, changes)
+    counts["unjoined"] = take_in(recipe, latest_versions(recipe, events, changes), outcomes, changes)
     return counts
 
 
@@ -197,7 +204,7 @@ def _unmarked(recipe: LiveRecipe, key: str, rows: Rows, changes: Changes) -> Row
         [part for pair in zip(names, values, strict=True) if pair[1] is not None for part in pair]
         for values in zip(*(rows[name] for name in names), strict=True)
     )
-    marks = _marks(recipe.prefix + b"m", key, present)
+    marks = hashed_keys(recipe.prefix + b"m", key, present)
     stored = changes.read([*marks, *_prepared_marks(recipe, key, rows)])
     is_new = []
     for mark, moment, was_posted, was_prepared in zip(marks, times, stored, stored[len(marks) :], strict=False):
@@ -208,11 +215,11 @@ def _unmarked(recipe: LiveRecipe, key: str, rows: Rows, changes: Changes) -> Row
 
 
 def _prepared_marks(recipe: LiveRecipe, key: str, rows: Rows) -> list[bytes]:
-    """Returns marks of the rows' times and ids alone. An export may have columns that the posted row did not."""
+    """Returns marks of the rows' rounded times and their ids alone.
+
+    An export may have columns that the posted row did not, and may have lost its fraction of a second.
+    """
     table = recipe.tables[key]
-    return _marks(recipe.prefix + b"p", key, zip(*(rows[name] for name in (table.time, *table.ids)), strict=True))
-
-
-def _marks(prefix: bytes, table: str, rows: Iterable[Any]) -> list[bytes]:
-    pack, seed = msgpack.Packer().pack, xxhash.xxh3_64_intdigest(table.encode())
-    return [prefix + xxhash.xxh3_128_digest(pack(row), seed) for row in rows]
+    precisions = {f"outcomes.{name}.table": outcome.precision for name, outcome in recipe.outcomes.items()}
+    times = map(precisions.get(key, recipe.precision).last_instant, rows[table.time])
+    return hashed_keys(recipe.prefix + b"p", key, zip(times, *(rows[name] for name in table.ids), strict=True))
