@@ -161,6 +161,15 @@ class Encoder:
         self._writer.write(shared_features, Columns(columns, 1), encoded)
         return SharedFeatures(columns, encoded, tuple(remaining))
 
+    def require_readable(self, columns: Mapping[str, pa.Array], size: int) -> None:
+        """Raises `BadColumn` if a feature that reads nothing but these columns could not encode their `size` rows."""
+        rows = Columns(columns, size)
+        for column in columns.keys() & self.side:
+            as_numbers(column, rows[column])
+        for feature in self.encoding.features:
+            if not feature.is_derived and columns.keys() >= set(feature.columns):
+                feature.encode(rows, self.encoding.tables, {})
+
     def _with_partition_types(self, manifest: Manifest) -> Manifest:
         """Returns the manifest, with each partition column typed as the features and labels read it."""
         tables = self.encoding.tables

@@ -17,6 +17,7 @@ from funnelrank.recipe.state.request import Read, RequestPlan
 from funnelrank.recipe.state.store import StoreUnavailable
 from funnelrank.recipe.state.value_types import BadValue, ValueType
 from funnelrank.scorer.description import Description
+from funnelrank.scorer.posted import require_readable
 from funnelrank.scorer.sent import SentRequest
 
 _TIME = ValueType("time")
@@ -73,7 +74,8 @@ class Completer:
     def __init__(self, description: Description, state: LiveState) -> None:
         self.state = state
         self._description = description
-        self._inputs = {folded(name): name for name in description.encoder().inputs}
+        self._encoder = description.encoder()
+        self._inputs = {folded(name): name for name in self._encoder.inputs}
         # Not a method: a cycle of references would keep a replaced bundle's encoding until the next collection.
         self._plan: Callable[[LiveRecipe, frozenset[str]], RequestPlan] = lru_cache(16)(partial(_plan, self._inputs))
 
@@ -98,13 +100,17 @@ class Completer:
                 self.recipe()
                 raise StateReplaced
             plan = self._plan(recipe, sent.everywhere(recipe.sources))
-            return plan.run(sent, _request_time(time, sent, recipe.time), read)
+            return plan.run(sent, _request_time(time, sent, recipe), read)
 
         added: dict[str, pa.Array] = {}
         shared: dict[str, pa.Array] = {}
         for name, column in self.state.compute(complete).items():
             (added if len(column) == sent.size else shared)[self._inputs[name]] = column
         return Completed(candidates, added, shared)
+
+    def record(self, body: Any) -> dict[str, int]:
+        """Adds a posted body to the state, unless it has a value that the model could not read."""
+        return self.state.record(body, partial(require_readable, self._encoder))
 
     def schema(self) -> dict[str, Any]:
         """Returns what `Scorer.schema` gives with a state."""
@@ -138,14 +144,17 @@ def _plan(wanted: Collection[str], recipe: LiveRecipe, sent: frozenset[str]) -> 
     return RequestPlan.of(recipe, wanted, sent)
 
 
-def _request_time(time: Any, sent: SentRequest, column: str) -> int:
-    """Returns the request's `time`, or else the earliest in its column of times, or else now."""
+def _request_time(time: Any, sent: SentRequest, recipe: LiveRecipe) -> int:
+    """Returns the request's `time`, or else the earliest in its column of times, or else now.
+
+    A `time` with no zone is in that of the events, as a posted one is. A column is in UTC, as the log's are.
+    """
     try:
-        times = _TIME.parse([time])
+        times = replace(_TIME, zone=recipe.precision.zone).parse([time])
     except BadValue as error:
         raise UserError(f"time: {error}") from None
     if times == [None]:
-        times = sent.over(column, _TIME, [None])
+        times = sent.over(recipe.time, _TIME, [None])
     return min((moment for moment in times if moment is not None), default=current_time())
 
 

@@ -169,7 +169,8 @@ class Scorer:
         `events`, and each value of `outcomes` and `tables`, is a list of dicts or an Arrow table, with the columns of
         that raw table of the recipe. If a row is bad, it raises a `UserError` that names it, and nothing is added.
 
-        Returns how many rows were `new`, `repeated`, too `late`, and `filtered` out by their table's `when`.
+        Returns how many rows were `new`, `repeated`, too `late`, and `filtered` out by their table's `when`, and how
+        many of the new events were `unjoined`.
         """
         if not self._completer:
             raise UserError("This Scorer has no state to record in. Load it with `state=`.")
@@ -177,7 +178,7 @@ class Scorer:
         for key, by_name in (("outcomes", outcomes), ("tables", tables)):
             is_mapping = isinstance(by_name, Mapping)
             body[key] = {name: _as_posted(by_name[name]) for name in by_name} if by_name and is_mapping else by_name
-        return self._completer.state.record(body)
+        return self._completer.record(body)
 
     def _complete(self, candidates: Any, context: Any, time: Any) -> Completed:
         """Returns the candidates as rows, with all that a state adds. A server has already added that."""

@@ -23,7 +23,7 @@ from funnelrank.server.events import record_body
 from funnelrank.server.live import LoadedBundle, WorkerState
 from funnelrank.server.openapi import example_request, openapi_document
 from funnelrank.server.scoring import score_body
-from funnelrank.server.state_metrics import state_gauges
+from funnelrank.server.state_metrics import StateMetrics, state_gauges
 
 _TRY_AGAIN = {"Retry-After": "1"}
 
@@ -82,16 +82,18 @@ class _Routes:
         return await self._scoring.answer(request, lambda body: score_body(bundle, body, request.headers, may_explain))
 
     async def events(self, request: Request) -> Response:
-        state, metrics = self._worker.state, self._worker.state_metrics
-        if not state or not metrics:
+        metrics = self._worker.state_metrics
+        if not metrics:
             raise HTTPException(404, "The server has no state to record events in. Start it with --state.")
-        return await _counted(self._record(request, partial(record_body, state, metrics)), metrics.record_request)
+        return await _counted(self._record(request, metrics), metrics.record_request)
 
-    async def _record(self, request: Request, handle: Callable[[bytearray], Response]) -> Response:
+    async def _record(self, request: Request, metrics: StateMetrics) -> Response:
         _require_token(request, self._access.events_token, "the token for events")
         if not self._access.events_token and "origin" in request.headers:  # any page in a browser can reach loopback
             raise HTTPException(403, "A web page may not post events without a token. Set FUNNELRANK_EVENTS_TOKEN.")
-        return await self._recording.answer(request, handle)
+        bundle = await self._require_bundle()
+        assert bundle.completer
+        return await self._recording.answer(request, partial(record_body, bundle.completer, metrics))
 
     async def schema(self, request: Request) -> Response:
         bundle, schema = await self._require_schema(request)

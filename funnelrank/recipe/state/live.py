@@ -80,13 +80,15 @@ class LiveState:
         contents = map(content_of, values)
         return [next(contents) if key else b"" for key in keys]
 
-    def record(self, body: Any) -> dict[str, int]:
-        """Adds all of a body's new rows or none, and counts its rows by what became of them."""
+    def record(self, body: Any, check: Callable[[LiveRecipe, PostedBody], None] | None = None) -> dict[str, int]:
+        """Adds all of a body's new rows or none, and counts its rows by what became of them. `check` may refuse it."""
         packed = pack_body(body)
         now = current_time()
         for _ in range(_TRIES):
             recipe = self.recipe()
             posted = parse_body(recipe, packed, now)
+            if check:
+                check(recipe, posted)
             with self.store.turn():
                 counts = self._write(recipe, posted, packed)
             if counts:
