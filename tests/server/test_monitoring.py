@@ -1,24 +1,18 @@
-import json
 import math
 import re
 
 from funnelrank.server.metrics import METRICS, PREFIX
-from funnelrank.server.state_metrics import STATE_METRICS
-from tests.k8s.manifests import ALERTS, K8S, ROOT
+from tests.k8s.manifests import ALERTS, ROOT
 from tests.server.client import serving
+from tests.server.dashboard import is_of_the_state, serving_queries
 from tests.servers.prometheus import prometheus
 
 
 def test_the_dashboards_row_and_the_alerts_read_what_a_server_gives_and_the_manual_has_each_metric(
     bundle, held_out, tmp_path
 ):
-    dashboard = json.loads((K8S / "components/prometheus/dashboard.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
-    queries = [
-        each.replace("$server", "workers").replace("$__rate_interval", "1m") for each in queries if PREFIX in each
-    ]
-    series = set(re.findall(rf"{PREFIX}\w+", str(ALERTS)))
-    series = {name for name in series if not name.removeprefix(PREFIX).startswith(tuple(STATE_METRICS))}  # tests/state
+    queries = [query for query in serving_queries() if not is_of_the_state(query)]  # tests/state has the others
+    series = {name for name in re.findall(rf"{PREFIX}\w+", str(ALERTS)) if not is_of_the_state(name)}
     with serving(bundle, tmp_path) as server, prometheus(tmp_path, [server.port]) as scraper:
 
         def has_rates():

@@ -2,6 +2,7 @@
 
 import signal
 from datetime import timedelta
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -119,6 +120,14 @@ def test_the_default_store_outlives_the_scorer_and_leaves_the_output_of_prepare_
     (file,) = tmp_path.glob("state-home/funnelrank/*.sqlite")
     assert file.stat().st_mode & 0o077 == 0
     assert snapshot(shop.state.parent) == before
+
+
+def test_a_state_on_s3_gives_the_same_scores(shop, scorer, request_of, s3):
+    for file in filter(Path.is_file, shop.state.rglob("*")):
+        with s3.filesystem().open_output_stream(f"{s3.bucket}/served/{file.relative_to(shop.state)}") as copy:
+            copy.write(file.read_bytes())
+    on_s3 = Scorer.load(shop.bundle, state=f"s3://{s3.bucket}/served")
+    assert on_s3.score(**request_of) == scorer.score(**request_of)
 
 
 def test_a_state_of_another_recipe_is_refused(shop, tmp_path):

@@ -1,12 +1,15 @@
 """`serve --state`: its routes, its access, its metrics, and what it survives."""
 
+import math
 import os
 import re
 import shutil
 import signal
 from datetime import timedelta
+from pathlib import Path
 
 import jsonschema
+import numpy as np
 import orjson
 import pyarrow as pa
 import pytest
@@ -23,6 +26,8 @@ from funnelrank.storage import locate
 from tests.k8s.manifests import ALERTS, ROOT
 from tests.programs import run
 from tests.server.client import ARROW, serving, stream
+from tests.server.dashboard import is_of_the_state, serving_queries
+from tests.servers.prometheus import prometheus
 from tests.servers.valkey import PASSWORD, valkey
 from tests.state.shop import CUT
 
@@ -54,7 +59,8 @@ def test_events_need_their_own_token_and_change_the_next_score(server):
     assert [server.call("/events", CLICKED, **headers)[0] for headers in ({}, SCORING)] == [401, 401]
     assert server.call("/score", request_at(later), **EVENTS)[0] == 401
     _, before = server.call("/score", request_at(later, request_id="a"), **SCORING)
-    assert server.call("/events", CLICKED, **EVENTS) == (200, {"new": 2, "repeated": 0, "late": 0, "filtered": 0})
+    counts = {"new": 2, "repeated": 0, "late": 0, "filtered": 0, "unjoined": 1}  # the item has no category
+    assert server.call("/events", CLICKED, **EVENTS) == (200, counts)
     _, after = server.call("/score", request_at(later, request_id=7), **SCORING)
     assert (before["request_id"], after["request_id"], history(server, later, **SCORING)) == ("a", 7, [-2])
     assert before["results"] != after["results"] and "features" not in after
@@ -64,6 +70,12 @@ def test_events_need_their_own_token_and_change_the_next_score(server):
     metrics = server.metrics()
     assert (metrics["posted_rows_total", "new"], metrics["event_requests_total", "400"]) == (2, 1)
     assert metrics["newest_event_age_seconds", "events"] < metrics["state_age_seconds",]
+
+
+def test_a_joined_row_that_the_served_model_could_not_read_is_a_400(server):
+    row = {"item_id": -3, "category": "books", "tags": "|".join(["3"] * 200_000), "rating": 4.5}
+    status, refused = server.call("/events", {"tables": {"items": [row]}}, **EVENTS)
+    assert status == 400 and refused["error"].startswith("tables.items[0]: the model could not read it")
 
 
 def test_a_request_in_slices_in_columns_or_in_arrow_gives_the_scorers_scores(server, shop, tmp_path):
@@ -95,8 +107,43 @@ def test_the_example_has_only_what_a_caller_must_send_and_openapi_describes_the_
     assert events["security"] == [{"events_token": []}]
 
 
-def test_the_alerts_read_what_a_server_gives_and_the_manual_has_each_metric(server):
-    server.call("/score", request_at(CUT), **SCORING)
+def test_the_numbers_that_the_state_adds_are_compared_with_trainings(server, shop):
+    def tallies(price):
+        row = {"item_id": -9, "changed_at": CUT.isoformat(), "price": price}
+        assert server.call("/events", {"tables": {"prices": [row]}}, **EVENTS)[0] == 200
+        before = server.metrics()
+        candidates = [{"item_id": -9, "discount": 0.1}] * 3
+        assert server.call("/score", request_at(CUT, candidates=candidates), **SCORING)[0] == 200
+        key = "number_values_total", "price"
+        server.until(lambda: server.metrics()[key] > before.get(key, 0))
+        return {key: value - before.get(key, 0) for key, value in server.metrics().items()}
+
+    price = float(np.median(shop.raw.tables["prices"]["price"]))
+    usual, in_thousandths = tallies(price), tallies(1000 * price)
+    assert (usual["number_outlying_total", "price"], in_thousandths["number_outlying_total", "price"]) == (0, 3)
+    assert usual["number_values_total", "item_id_count_1h"] == usual["number_values_total", "user_id_count_1h"] == 3
+
+
+def test_no_process_of_a_server_has_loaded_duckdb_or_torch(server):
+    assert server.call("/events", {"events": [SHOWN | {"item_id": -7}]}, **EVENTS)[0] == 200
+    assert server.call("/score", request_at(CUT), **SCORING)[0] == 200
+    for pid in (server.process.pid, *server.workers):
+        libraries = Path(f"/proc/{pid}/maps").read_text()
+        assert "libarrow" in libraries and "duckdb" not in libraries and "libtorch" not in libraries
+
+
+def test_the_dashboard_and_the_alerts_read_what_a_server_gives_and_the_manual_has_each_metric(server, tmp_path):
+    queries = [query for query in serving_queries() if is_of_the_state(query)]
+    with prometheus(tmp_path, [server.port]) as scraper:
+
+        def all_have_data():
+            server.call("/score", request_at(CUT), **SCORING)
+            server.call("/events", {"events": []}, **EVENTS)
+            answers = map(scraper.query, queries)
+            return all(found and all(math.isfinite(value) for _, value in found) for found in answers)
+
+        server.until(all_have_data)
+    assert [name for name in STATE_METRICS if name not in str(queries)] == []
     given = {key[0] for key in server.metrics()}
     used = set(re.findall(r"funnelrank_serving_(\w+)", str(ALERTS)))
     assert {name for name in used if name.startswith(tuple(STATE_METRICS))} <= given
