@@ -35,7 +35,7 @@ test-standin: $(VENV)
 	$(call rehearse,not slow)
 
 test-slow: $(VENV) tools
-	$(ON_ONE_CORE) $(BIN)/pytest -m 'slow and not gpu'
+	$(ON_ONE_CORE) $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not gpu'
 	$(call rehearse,slow)
 
 test-gpu: $(VENV)
