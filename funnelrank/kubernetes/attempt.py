@@ -6,6 +6,7 @@ Run as a program, it is the RayJob's entrypoint.
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -25,6 +26,8 @@ VARIABLE = "FUNNELRANK_ATTEMPT"
 _SECONDS_BETWEEN_WRITES = 10  # of the log
 _LAST_LINES = 30  # stored as the error of a command that crashed
 _END_FORMAT = Format()
+_ATTEMPTS_KEPT = 100
+_FILE_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}-[0-9a-f]{4})\.(log|json)")
 
 
 def _new_name() -> str:
@@ -68,7 +71,23 @@ class Attempt:
         """Stores how the attempt ended, and returns that. An attempt that was lost or never began has no exit code."""
         end = {"exit_code": exit_code, "error": error}
         _END_FORMAT.write(self._end_file, end)
+        try:
+            self._prune_earlier()
+        except Error as error:
+            log.warning("The old attempts were not removed. %s", error)
         return end
+
+    def _prune_earlier(self) -> None:
+        """Removes the files of the oldest attempts, so that this one and those before it are `_ATTEMPTS_KEPT`."""
+        folder = locate(self.folder)
+        files_by_attempt: dict[str, list[str]] = {}
+        for entry in folder.entries():
+            match = _FILE_NAME.fullmatch(entry.base_name)
+            if match and match[1] <= self.name:
+                files_by_attempt.setdefault(match[1], []).append(entry.base_name)
+        for name in sorted(files_by_attempt)[:-_ATTEMPTS_KEPT]:
+            for file in files_by_attempt[name]:
+                (folder / file).delete()
 
 
 def run(attempt: Attempt) -> int:
