@@ -104,7 +104,8 @@ class Batch:
     lists: Mapping[str, Bags]
     """A list from a request's context has one row, which stands for all. Such a batch is scored, and never cut."""
     extras: Mapping[str, pa.Array]
-    """Columns that no model reads: `group`, `request`, `key/COLUMN`, `keep/COLUMN` and `side/COLUMN`."""
+    """Columns that no model reads: `group`, `request`, `key/COLUMN`, `keep/COLUMN`, `side/COLUMN` and
+    `logged/FEATURE`."""
     source: Columns | None = None
     """When serving, the columns that it was encoded from. A batch that was cut or joined has none."""
 

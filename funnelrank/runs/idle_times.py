@@ -1,4 +1,4 @@
-"""Reads, without torch, how long each row of a table has been idle: the seconds since training last looked it up."""
+"""Reads, without torch, how long each row of a table has been idle: the seconds since training last met its key."""
 
 import numpy as np
 import xxhash

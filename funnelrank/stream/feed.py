@@ -18,7 +18,7 @@ from funnelrank.job.schema import Job
 from funnelrank.parquet.manifest import Manifest
 from funnelrank.stream.packing import Packed, Packer
 from funnelrank.stream.pool import Pool, streaming
-from funnelrank.stream.rows import sampled, training_rows
+from funnelrank.stream.rows import logged_ids, sampled, training_rows
 from funnelrank.stream.schedule import Schedule
 
 _DEVIATIONS = 4
@@ -30,6 +30,8 @@ class FedBatch(NamedTuple):
     """The batch's rows, each task's total row weight, and each task's orphans before sampling."""
     keys: dict[str, pa.Array]
     """In the first epoch, the hashes of the feed's `key_columns`, before sampling."""
+    ids: dict[str, np.ndarray]
+    """The ids of the feed's `noted_features`, before sampling and hiding."""
 
 
 class Feed:
@@ -42,6 +44,7 @@ class Feed:
         packer: Packer,
         world_size: int,
         key_columns: Sequence[str] = (),
+        noted_features: Sequence[str] = (),
     ) -> None:
         self._job = job
         self._manifest = manifest
@@ -49,6 +52,7 @@ class Feed:
         self._packer = packer
         self._world_size = world_size
         self._key_columns = key_columns
+        self._noted_features = noted_features
         self._encoder = Encoder(encoding, job.graph, job.data.weight)
         self._encoder.warm_up()  # as a part of start-up, and not of the first step
 
@@ -71,7 +75,10 @@ class Feed:
             if part:
                 reader = replace(self._encoder, keys=key_columns).reader(self._manifest)
                 sampling = self._job.negative_sampling
-                yield from training_rows(reader, self._schedule, part, rank, self._world_size, sampling, pool)
+                keeps_hidden_ids = bool(self._noted_features)
+                yield from training_rows(
+                    reader, self._schedule, part, rank, self._world_size, sampling, pool, keeps_hidden_ids
+                )
 
     def batch_of(self, runs: list[Batch]) -> FedBatch:
         """Samples and packs the runs of rows that the lanes gave for one step."""
@@ -83,6 +90,8 @@ class Feed:
             runs = [sampled(unsampled)]
         packed = self._packer.pack(runs, self._packer.padded_shape(runs, self._usual_rows, self._most_rows))
         counts = np.hstack([len(packed.batch), task_weights(self._job.graph, packed.batch), orphans])
-        extras = (unsampled or packed.batch).extras
+        all_rows = unsampled or packed.batch
+        extras = all_rows.extras
         keys = {column: extras[f"key/{column}"] for column in self._key_columns if f"key/{column}" in extras}
-        return FedBatch(packed, counts, keys)
+        ids = {name: logged_ids(all_rows, name) for name in self._noted_features}
+        return FedBatch(packed, counts, keys, ids)

@@ -59,11 +59,13 @@ def training_rows(
     world_size: int,
     negative_sampling: NegativeSampling | None,
     pool: Pool,
+    keeps_hidden_ids: bool = False,
 ) -> Iterator[list[Batch]]:
     """Yields for each step this worker's slice of the global batch. It may be empty, and has yet to be `sampled`.
 
     A lane holds the window that it is handing out, and the one that the pool is making. Threads that have no lane
-    of their own help another with its chunks, within the rows of one more window.
+    of their own help another with its chunks, within the rows of one more window. `logged_ids` needs
+    `keeps_hidden_ids`.
     """
     order = schedule.order
     own_slots = share(order.span, rank, world_size)
@@ -72,7 +74,9 @@ def training_rows(
         lanes = schedule.lanes(segment, own_slots)
         threads_for_a_lane = min(ceil(pool.threads / max(len(lanes), 1)), order.window // _FEWEST_ROWS_FOR_A_THREAD)
         read = partial(_read_in_parallel, reader, pool, threads_for_a_lane, order.window)
-        lane_readers = [_LaneReader(read, requests, order, segment, lane, negative_sampling) for lane in lanes]
+        lane_readers = [
+            _LaneReader(read, requests, order, segment, lane, negative_sampling, keeps_hidden_ids) for lane in lanes
+        ]
         streams = [Rows(pool.prefetch(lane_reader.windows(segment_steps.start))) for lane_reader in lane_readers]
 
         full_batch = [_split_slots(order, lane.slots, own_slots, order.span) for lane in lanes]
@@ -113,6 +117,7 @@ class _LaneReader:
     segment: Segment
     lane: Lane
     negative_sampling: NegativeSampling | None
+    keeps_hidden_ids: bool
 
     def windows(self, step: int) -> Iterator[Window]:
         """Returns the lane's shuffled rows, from a step of the segment on."""
@@ -140,6 +145,8 @@ class _LaneReader:
             if self.negative_sampling and window.rows:
                 _mark_dropped_negatives(window.rows, self.negative_sampling, random)
             if order.hidden_ids and window.rows:
+                if self.keeps_hidden_ids:
+                    _keep_ids(window.rows, order.hidden_ids)
                 _hide_ids(window.rows, order.hidden_ids, self._random("hidden ids", number))
             already_used = max(start - low, 0)
             yield window.slice(already_used, size - already_used)
@@ -179,6 +186,19 @@ def _mark_dropped_negatives(batch: Batch, negative_sampling: NegativeSampling, r
     is_drawn = random.random(len(batch))[first_rows(batch)] < rate
     batch.weight[negative] /= np.float32(rate)
     batch.weight[negative & ~is_drawn] = _DROPPED
+
+
+def _keep_ids(batch: Batch, features: Iterable[str]) -> None:
+    """Copies these features' ids into the batch's extras, where hiding does not reach them."""
+    copies = {f"logged/{name}": pa.array(batch.ids[batch.singles[name]].copy()) for name in features}
+    batch.extras = {**batch.extras, **copies}
+
+
+def logged_ids(batch: Batch, feature: str) -> np.ndarray:
+    """Returns a feature's ids as they were before any was hidden. Some may be MISSING."""
+    if f"logged/{feature}" in batch.extras:
+        return np.asarray(batch.extras[f"logged/{feature}"])
+    return batch.lists[feature].ids if feature in batch.lists else batch.ids[batch.singles[feature]]
 
 
 def _hide_ids(batch: Batch, shares: Mapping[str, float], random: np.random.Generator) -> None:

@@ -65,7 +65,8 @@ class _Loop:
 
         self._lineage = LineageRecorder(plan, workers, is_resumed=recorder.saved is not None)
         packer = network.tables.packer
-        self._feed = Feed(job, plan.encoding, plan.train, self._schedule, packer, workers.size, self._lineage.columns)
+        columns, features = self._lineage.columns, self._idle_times.features
+        self._feed = Feed(job, plan.encoding, plan.train, self._schedule, packer, workers.size, columns, features)
         self._display = Display(self._progress.step, self._last_step, workers.is_rank0)
 
     def _load_or_initialise(self) -> Progress:
@@ -152,7 +153,7 @@ class _Loop:
         wants_gram = self._every(self._job.train.log_every_steps * _LINES_BETWEEN_COSINES) and tasks > 1
         next_packed = following.batch.packed if following else None
         gram = self._stepper.step(self._progress.step, current.batch.packed, next_packed, wants_gram)
-        self._idle_times.note(current.batch.packed.batch)
+        self._idle_times.note(current.batch.ids)
         if self._epoch() == 1:  # later epochs read the same rows
             self._tally.add_orphans(current.counts[-tasks:])
             self._lineage.add(current.batch.keys)

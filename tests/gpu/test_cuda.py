@@ -24,6 +24,7 @@ from tests.gpu.runs import GIVEN_UP, IS_STANDIN, ROWS, settled_step
 from tests.logs import journal, set_up, write
 from tests.trainer.family import FAMILY, family_log
 from tests.workers import largest_difference, stored_tensors
+from tests.workflows.churn import DAYS, RESTING, STEADY, encoding_of, job_of, rows_of_keys
 
 pytestmark = pytest.mark.gpu
 needs_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs FBGEMM's CUDA build")
@@ -114,6 +115,19 @@ def test_a_run_from_a_gpu_exports_and_goes_on_on_a_cpu(trained, tmp_path):
     assert np.abs(scored["pred_click"].to_numpy() - on_gpu["pred_click"]).max() < 1e-5
     moved, unbroken = (trained("histories", run, "train.epochs=2", "launch.device=cpu") for run in ("run", "cpu"))
     assert largest_difference(moved, unbroken) < 1e-4
+
+
+@pytest.mark.parametrize("placement", ["host", pytest.param("device", marks=needs_kernels)])
+def test_a_warm_start_on_a_gpu_forgets_what_one_on_a_cpu_does(tmp_path, placement):
+    for day, keys in enumerate(DAYS[:3]):
+        write(rows_of_keys(keys, day), tmp_path / f"{day}.parquet")
+    for day in range(2):
+        funnelrank.train(job_of(tmp_path, day), ["launch.device=cpu"])
+    for device in ("cpu", "cuda"):
+        job = job_of(tmp_path, 2, device, forget_after="1d")
+        funnelrank.train(job, [f"launch.device={device}", f"embeddings.placement={placement}"])
+    assert sorted(encoding_of(tmp_path / "cuda").tables["shop"].values) == [*RESTING, *STEADY]
+    assert largest_difference(stored_tensors(tmp_path / "cuda"), stored_tensors(tmp_path / "cpu")) < 1e-3
 
 
 @pytest.mark.parametrize(

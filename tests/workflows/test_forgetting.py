@@ -12,44 +12,13 @@ from funnelrank.checkpoint import table_rows
 from funnelrank.features.sketch import HashSketch
 from funnelrank.job.load import load_job
 from funnelrank.job.schema import Forgetting
-from funnelrank.runs.folder import RunFolder
-from funnelrank.storage import locate
+from funnelrank.planning import planner
+from funnelrank.planning.order import choose_order
 from tests.logs import columns, small_job, write
 from tests.workers import largest_difference, on_workers, stored_tensors
+from tests.workflows.churn import DAYS, GONE, NEW, ONLY_IN_A_HISTORY, RESTING, STEADY, encoding_of, job_of, rows_of_keys
 
-FEATURES = {
-    "user": {"type": "id", "buckets": 5003},
-    "seen": {"type": "sequence", "table": "user"},
-    "shop": {"type": "category"},
-    "month": {"type": "category"},
-    "slot": {"type": "category", "role": "bias", "serve_as": 0},
-    "paths": {"type": "leaves", "task": "click", "trees": 3, "features": ["shop"]},
-}
 FROZEN = ["train.optimizer.lr=1e-20", "embeddings.lr=1e-20"]
-# The keys of each day. On the fourth, GONE has been idle for two days, and RESTING for one.
-GONE, RESTING, STEADY, NEW = (np.arange(start, start + 110) for start in (0, 200, 400, 600))
-DAYS = [np.r_[GONE, RESTING, STEADY], np.r_[RESTING, STEADY], STEADY, np.r_[STEADY, NEW]]
-ONLY_IN_A_HISTORY = 999
-
-
-def rows_of_keys(keys, day=0):
-    keys = np.random.default_rng(day).permutation(keys.repeat(12))
-    seen = [[ONLY_IN_A_HISTORY]] * len(keys)
-    click = (np.random.default_rng(day + 10).random(len(keys)) < 0.3 + 0.3 * (keys % 3 == 0)).astype(int)
-    return {"user": keys, "seen": seen, "shop": keys, "month": [day] * len(keys), "slot": keys, "click": click}
-
-
-def job_of(folder, day, name=None, **run):
-    run = {"dir": str(folder / (name or f"run{day}")), "forget_after": "2d", "counts_half_life": 1} | run
-    if day:
-        run.setdefault("warm_start", str(folder / f"run{day - 1}"))
-    data = {"train": str(folder / f"{day}.parquet"), "group": "user"}
-    tasks = {"click": {"label": "click"}}
-    return small_job(folder, run=run, data=data, features=FEATURES, tasks=tasks, train={"batch_size": 512})
-
-
-def encoding_of(run):
-    return RunFolder(locate(run)).encoding()
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +100,23 @@ def test_a_run_that_kept_no_idle_times_counts_as_just_seen(chain):
     table = encoding_of(chain / "after").tables["shop"]
     idle = stored_tensors(chain / "after")["idle/shop"]
     assert set(idle[table.rows_of("shop", pa.array(GONE))]) == {3600}
+
+
+def test_a_key_counts_as_seen_even_if_training_drops_or_hides_all_its_rows(chain, tmp_path, monkeypatch):
+    def plan_hiding(*arguments):
+        order = choose_order(*arguments)
+        return order.model_copy(update={"hidden_ids": {"user": 0.9, "shop": 0.9}, "on_disk": True, "window": 500})
+
+    monkeypatch.setattr(planner, "choose_order", plan_hiding)
+    job = job_of(chain, 3, dir=str(tmp_path / "run"))
+    funnelrank.train(job, ["data.negative_sampling={task: click, rate: 0.1}"])
+    _, sums, _ = state_of(tmp_path / "run", "shop", NEW)
+    assert (sums == 0).sum() > 20  # no step has looked these up
+    idle, unsampled_idle = (
+        {name: times for name, times in stored_tensors(run).items() if name.startswith("idle/")}
+        for run in (tmp_path / "run", chain / "run3")
+    )
+    assert largest_difference(idle, unsampled_idle) == 0
 
 
 def test_a_resumed_run_remembers_what_it_looked_up(chain):
