@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -16,10 +17,11 @@ from funnelrank.parquet.files.listing import list_files
 from funnelrank.parquet.files.partitions import partition_of
 from funnelrank.parquet.tables.opening import find_table
 from funnelrank.parquet.tables.snapshot import ListedFile
-from funnelrank.releases.periods import Unit, period_of
+from funnelrank.releases.periods import Unit, end_of, period_of
 from funnelrank.storage import Location
 
 _PERIODS_THAT_SHOW_MARKERS = 8  # if any of this many newest periods has a marker, every period needs one
+_FURTHEST_ZONE_AHEAD = timedelta(hours=14)
 
 
 class PartitionedLog(Protocol):
@@ -50,9 +52,22 @@ def open_log(root: Location, unit: Unit | None, earliest: str) -> PartitionedLog
         log = _open_folders(root, unit, earliest)
     if not log.periods:
         example = "dt=2026-05-01/hour=07. A recipe needs `period: hour`" if unit == "hour" else "dt=2026-05-01"
-        since = f" from {earliest} on" if earliest else ""
+        since = f" from {earliest} up to now" if earliest else " up to now"
         raise UserError(f"LOGS: {root} has no partitions{since}. Give the folder above ones such as {example}.")
     return log
+
+
+def _is_wanted(period: str, earliest: str) -> bool:
+    """Returns whether a period is from `earliest` on, and has begun in some zone.
+
+    A wrong clock dates rows years ahead. A cycle that reached those would take every real period for an old one.
+    """
+    return earliest <= period <= (datetime.now(UTC) + _FURTHEST_ZONE_AHEAD).strftime("%Y-%m-%dT%H")
+
+
+def _has_ended(period: str) -> bool:
+    """Returns whether the period is over in UTC. Until then, a whole table's commit or marker says nothing of it."""
+    return end_of(period) <= datetime.now(UTC)
 
 
 class _Listing(NamedTuple):
@@ -78,8 +93,10 @@ class _FolderLog:
             return None
         if self._marks_each_period:
             is_complete = listing.is_marked
+        elif period == self.periods[-1]:
+            is_complete = _has_ended(period) and all(map(self._is_marked_above, self.folders[period]))
         else:
-            is_complete = period != self.periods[-1] or all(map(self._is_marked_above, self.folders[period]))
+            is_complete = True
         return listing.stamp if is_complete else None
 
     def source(self, period: str) -> dict[str, Any]:
@@ -140,11 +157,11 @@ def _open_folders(root: Location, unit: Unit | None, earliest: str) -> _FolderLo
         raise UserError(f"LOGS: {root} is not a folder. Give a folder of partitions, a table, or a recipe's file.")
     if not unit:
         days = list(find(root, "day"))
-        newest = sorted({day for day, _ in days})[-2:]
+        newest = sorted({day for day, _ in days if _is_wanted(day, "")})[-2:]
         unit = _unit_among([hour for day, folder in days if day in newest for hour, _ in find(folder, "hour")])
     folders: dict[str, list[Location]] = {}
     for period, folder in find(root, unit):
-        if period >= earliest:
+        if _is_wanted(period, earliest):
             folders.setdefault(period, []).append(folder)
     return _FolderLog(root, folders)
 
@@ -160,7 +177,9 @@ class _TableLog:
     def periods(self) -> list[str]:
         return sorted(self.files)
 
-    def stamp(self, period: str) -> str:
+    def stamp(self, period: str) -> str | None:
+        if period == self.periods[-1] and not _has_ended(period):
+            return None
         deleted = [file.table.deleted if file.table else None for file in self.files[period]]
         return _digest([self.paths(period), [0 if rows is None else len(rows) for rows in deleted]])
 
@@ -180,7 +199,7 @@ def _open_table(root: Location, listed: list[ListedFile], unit: Unit | None, ear
     files: dict[str, list[ListedFile]] = {}
     for file, partition in zip(listed, partitions, strict=True):
         period = period_of(partition, unit)
-        if period and period >= earliest:
+        if period and _is_wanted(period, earliest):
             files.setdefault(period, []).append(file)
     return _TableLog(root, files)
 

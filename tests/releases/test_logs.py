@@ -1,5 +1,7 @@
 """Which periods a log has, and which of them are complete."""
 
+from datetime import UTC, datetime, timedelta
+
 import pyarrow as pa
 import pytest
 
@@ -73,8 +75,23 @@ def test_a_table_gives_its_live_rows(tmp_path):
     assert [log.stamp(period) == before.stamp(period) for period in log.periods] == [True, False]
 
 
+def test_partitions_that_a_wrong_clock_has_dated_ahead_are_no_periods(tmp_path):
+    ahead = [f"dt={datetime.now(UTC).date() + timedelta(days=days)}" for days in (3, 4000)]
+    log = log_of(tmp_path, "dt=2026-05-01/hour=7", "dt=2026-05-01/hour=8", *ahead, "dt=9999-12-31")
+    assert log.periods == ["2026-05-01T07", "2026-05-01T08"] and complete(log) == ["2026-05-01T07"]
+
+
+def test_a_period_that_has_not_ended_is_complete_only_by_its_own_marker(tmp_path):
+    soon = (datetime.now(UTC) + timedelta(hours=1)).strftime("%Y-%m-%dT%H")
+    Delta(tmp_path / "table", pa.table({"row": [0, 1], "ts": ["2026-05-01T07", soon]}), partition=["ts"])
+    marked_above = log_of(tmp_path / "files", "ts=2026-05-01T07", f"ts={soon}", markers=["."])
+    for log in (log_of(tmp_path / "table"), marked_above):
+        assert log.periods == ["2026-05-01T07", soon] and complete(log) == ["2026-05-01T07"]
+    assert complete(log_of(tmp_path / "files", markers=[f"ts={soon}"])) == [soon]
+
+
 def test_a_log_without_periods_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"has no partitions\. Give the folder above ones such as dt=2026-05-01"):
+    with pytest.raises(UserError, match=r"has no partitions up to now\. Give the folder above ones such as dt=2026-05-01"):
         log_of(tmp_path, "country=de")
     with pytest.raises(UserError, match="A recipe needs `period: hour`"):
         log_of(tmp_path, "dt=2026-05-01", unit="hour")
