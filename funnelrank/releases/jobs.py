@@ -6,8 +6,6 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any, Self
 
-import xxhash
-
 from funnelrank.errors import UserError
 from funnelrank.job.cycle import Cycle
 from funnelrank.job.durations import format_duration
@@ -17,7 +15,7 @@ from funnelrank.job.schema import Job
 from funnelrank.recipe.recipe import Recipe
 from funnelrank.releases.lessons import Lesson
 from funnelrank.releases.periods import pace_of
-from funnelrank.releases.summary import PeriodSummary, chain_of, feature_columns, label_columns
+from funnelrank.releases.summary import PeriodSummary, chain_of, digest_of, feature_columns, label_columns
 
 _PLACEHOLDERS = ["run.dir=cycle", "data.train=cycle"]
 _NO_EFFECT_ON_A_MODEL = ("launch", "monitor", "checkpoint", "cycle")
@@ -47,7 +45,7 @@ class CycleJob:
     def digest(self) -> str:
         """Changes with any key that may change what is learnt."""
         keys = {key: value for key, value in self.job.resolved().items() if key not in _NO_EFFECT_ON_A_MODEL}
-        return xxhash.xxh3_64_hexdigest(repr(keys).encode())
+        return digest_of(keys)
 
     @property
     def placement(self) -> list[str]:

@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-import xxhash
 from pyarrow import fs
 
 from funnelrank.errors import UserError
@@ -18,6 +17,7 @@ from funnelrank.parquet.files.partitions import partition_of
 from funnelrank.parquet.tables.opening import find_table
 from funnelrank.parquet.tables.snapshot import ListedFile
 from funnelrank.releases.periods import Unit, end_of, period_of
+from funnelrank.releases.summary import digest_of
 from funnelrank.storage import Location
 
 _PERIODS_THAT_SHOW_MARKERS = 8  # if any of this many newest periods has a marker, every period needs one
@@ -125,7 +125,7 @@ class _FolderLog:
         has_scratch = any(entry.base_name == SCRATCH for entry in entries)
         has_empty_file = any(path.endswith(".parquet") and not size for path, size, _ in files)
         is_marked = bool(marked) and all(path.startswith(marked) for path in data)
-        return _Listing(_digest(files), has_scratch or has_empty_file, is_marked)
+        return _Listing(digest_of(files), has_scratch or has_empty_file, is_marked)
 
     @cached_property
     def _marks_each_period(self) -> bool:
@@ -181,7 +181,7 @@ class _TableLog:
         if period == self.periods[-1] and not _has_ended(period):
             return None
         deleted = [file.table.deleted if file.table else None for file in self.files[period]]
-        return _digest([self.paths(period), [0 if rows is None else len(rows) for rows in deleted]])
+        return digest_of([self.paths(period), [0 if rows is None else len(rows) for rows in deleted]])
 
     def source(self, period: str) -> dict[str, Any]:
         partitions = [file.table.partition for file in self.files[period] if file.table]
@@ -207,7 +207,3 @@ def _open_table(root: Location, listed: list[ListedFile], unit: Unit | None, ear
 def _unit_among(hours: list[str | None] | list[str]) -> Unit:
     """Returns `hour` if any of these is not midnight, at which some writers put a whole day."""
     return "hour" if any(hour and not hour.endswith("T00") for hour in hours) else "day"
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())

@@ -53,9 +53,13 @@ class Decision(_Part):
 
 
 class Rejection(_Part):
+    """Why a task must not learn a period again, and what the period's summary said then."""
+
     reason: str
+    rows: int
+    layout: str
     digest: str
-    """Of the rows as they were. When they are rewritten, the rejection ends."""
+    missing: dict[str, float]
 
 
 class PeriodRecord(_Part):
@@ -68,12 +72,27 @@ class PeriodRecord(_Part):
     is_decided: bool = False
 
     def rejection(self, task: str) -> str | None:
-        """Returns why the task must not learn these rows again, if that still holds."""
+        """Returns why the task must not learn these rows again, unless they have been rewritten since."""
         rejection = self.rejected.get(task)
-        return rejection.reason if rejection and rejection.digest == self._digest(task) else None
+        return rejection.reason if rejection and not self._is_rewritten(rejection, task) else None
 
     def reject(self, task: str, reason: str) -> None:
-        self.rejected[task] = Rejection(reason=reason, digest=self._digest(task))
+        summary = self.summary
+        self.rejected[task] = Rejection(
+            reason=reason, rows=summary.rows, layout=summary.layout, digest=self._digest(task), missing=summary.missing
+        )
+
+    def _is_rewritten(self, then: Rejection, task: str) -> bool:
+        """Returns whether the rows have changed.
+
+        As many rows in other files count as the same: a compaction moves them, and so does each day's `prepare`.
+        """
+        now = self.summary
+        if now.layout != then.layout:
+            return now.rows != then.rows
+        still_read = then.missing.keys() & now.features
+        has_other_nulls = any(now.missing_share(column) != then.missing[column] for column in still_read)
+        return has_other_nulls or self._digest(task) != then.digest
 
     def _digest(self, task: str) -> str:
         return self.summary.tasks[task].digest if task in self.summary.tasks else ""

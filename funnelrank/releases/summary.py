@@ -36,12 +36,14 @@ class LabelFacts(Stored):
     events: float = 0.0
     """In the whole period, by estimate: the rows of the rarer class, or those whose rate or amount is not zero."""
     digest: str = ""
-    """Changes when the features or this task's labels do, and not when another task's labels arrive."""
+    """Changes when the files' features or this task's labels do, and not when another task's labels arrive."""
     error: str | None = None
 
 
 class PeriodSummary(Stored):
     rows: int = 0
+    layout: str = ""
+    """Changes when the rows are spread over the files in another way."""
     sampled: int = 0
     tasks: dict[str, LabelFacts] = Field(default_factory=dict)
     features: list[str] = Field(default_factory=list)
@@ -103,8 +105,9 @@ def _summarise(job: Job, manifest: Manifest) -> PeriodSummary:
             missing[column] = round(nulls / sampled, 4)
     return PeriodSummary(
         rows=manifest.rows,
+        layout=digest_of(sorted(sum(file.groups) for file in manifest.files)),
         sampled=sampled,
-        tasks={task: _label_facts(chain_of(job.graph, task), task, manifest, chunks, missing) for task in job.tasks},
+        tasks={task: _label_facts(chain_of(job.graph, task), task, manifest, chunks) for task in job.tasks},
         features=features,
         lacked=[column for column in columns if len(types[column]) < len(manifest.schemas)],
         missing=missing,
@@ -112,9 +115,7 @@ def _summarise(job: Job, manifest: Manifest) -> PeriodSummary:
     )
 
 
-def _label_facts(
-    chain: TaskGraph, task: str, manifest: Manifest, chunks: list[pa.RecordBatch], missing: dict[str, float]
-) -> LabelFacts:
+def _label_facts(chain: TaskGraph, task: str, manifest: Manifest, chunks: list[pa.RecordBatch]) -> LabelFacts:
     try:
         targets = [read_targets(chain, chunk) for chunk in chunks]
     except BadColumn as error:
@@ -138,5 +139,9 @@ def _label_facts(
         mean=float(known.mean()),
         variance=float(known.var()),
         events=events * manifest.rows / len(labels),
-        digest=xxhash.xxh3_64_hexdigest(str([contents, missing]).encode()),
+        digest=digest_of(contents),
     )
+
+
+def digest_of(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())

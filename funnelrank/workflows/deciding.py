@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
-import xxhash
-
 from funnelrank.errors import UserError, listing
 from funnelrank.job.schema import Job
 from funnelrank.launch.sequence import between_launches
@@ -15,6 +13,7 @@ from funnelrank.releases.folder import COMPARISON, CycleFolder
 from funnelrank.releases.ledger import Ledger
 from funnelrank.releases.lessons import Lesson, PeriodsByTask, earliest_needed, plan_lesson
 from funnelrank.releases.state import CycleState, Decision, PeriodRecord
+from funnelrank.releases.summary import digest_of
 from funnelrank.runs.folder import RunFolder
 from funnelrank.scorer.bundle import describe_bundle
 from funnelrank.storage import locate
@@ -136,7 +135,7 @@ class Decider:
         log.info("%s: learning %s.", period, _describe(lesson.learn))
         stamps = [self._state.records[name].stamp for name in sorted(_periods_of(lesson.learn))]
         attempt = [stamps, job.run, job.data, self.ledger.job.settings.tables]
-        self.folder.begin_attempt(period, xxhash.xxh3_64_hexdigest(repr(attempt).encode()))
+        self.folder.begin_attempt(period, digest_of(attempt))
         learnt_columns = [column for name in _periods_of(lesson.learn) for column in self._features_of(name)]
         gate_sources = self.ledger.sources(lesson.judge, lesson.tasks, learnt_columns)
         self.maker.make(period, job, gate_sources, is_proven=self._state.proven_job == self._digest(lesson))

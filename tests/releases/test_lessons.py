@@ -123,6 +123,25 @@ def test_a_rare_task_is_judged_on_several_periods_and_a_small_one_waits_for_the_
     assert list(lessons) == [day(2)] and lessons[day(2)][0].learn == {"click": [day(1), day(2)]}
 
 
+@pytest.mark.parametrize(
+    ("change", "is_rewritten"),
+    [
+        ({}, False),
+        ({"layout": "compacted", "tasks": {"click": LabelFacts(digest="other")}}, False),
+        ({"features": [], "missing": {}}, False),
+        ({"features": ["price", "age"], "missing": {"price": 0.2, "age": 0.5}}, False),
+        ({"layout": "longer", "rows": 10_001}, True),
+        ({"tasks": {"click": LabelFacts(digest="other")}}, True),
+        ({"missing": {}}, True),
+    ],
+)
+def test_rejected_rows_stay_so_through_a_compaction_or_a_change_of_features(change, is_rewritten):
+    record = PeriodRecord(stamp="", summary=summary(missing=0.2))
+    record.reject("click", "refused")
+    record.summary = record.summary.model_copy(update=change)
+    assert record.rejection("click") == (None if is_rewritten else "refused")
+
+
 CHANGES = [{}, {}, {}, {"order": 0}, {"rows": 60}, {"rows": 10**6}, {"missing": 1.0}, {"labelled": 0}, None]
 
 
