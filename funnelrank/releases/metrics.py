@@ -7,7 +7,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from funnelrank.releases.periods import end_of, pace_of
-from funnelrank.releases.state import CycleState, Status
+from funnelrank.releases.state import CycleState, Decision, Status
 from funnelrank.scorer.compatibility import CYCLE_PREFIX
 from funnelrank.server.metrics import FixedCollector
 
@@ -17,7 +17,7 @@ METRICS = {
     "decided_timestamp_seconds": ((), "The end of the newest period that has a decision."),
     "served_timestamp_seconds": ((), "The end of the period whose model is served."),
     "learnt_timestamp_seconds": (("task",), "The end of the newest period that the served model learnt the task from."),
-    "decision": (("status",), "1 for the last decision's status, and 0 for the others."),
+    "decision": (("status",), "1 for the last decision's status, or for rolled_back, and 0 for the others."),
     "decisions_total": (("status",), "Decisions that have been made."),
     "set_aside": (("task",), "Periods that the last decision set aside for the task."),
     "metric": (("task", "metric", "model"), "A metric at the last gate, of the new or the served model."),
@@ -42,6 +42,7 @@ def metrics_text(state: CycleState) -> str:
 def _samples(state: CycleState) -> dict[str, Samples]:
     assert state.newest
     last = state.decisions[-1]
+    last_status = "rolled_back" if _is_undone(last, state) else last.status
     served = state.served
     learnt_until = served.learnt_until if served else {}
     spoilt = [task for entry in last.set_aside for task in entry.tasks]
@@ -50,7 +51,7 @@ def _samples(state: CycleState) -> dict[str, Samples]:
         "decided_timestamp_seconds": {(): end_of(state.newest).timestamp()},
         "served_timestamp_seconds": {(): end_of(served.period).timestamp()} if served else {},
         "learnt_timestamp_seconds": {(task,): end_of(period).timestamp() for task, period in learnt_until.items()},
-        "decision": {(status,): float(status == last.status) for status in get_args(Status)},
+        "decision": {(status,): float(status == last_status) for status in (*get_args(Status), "rolled_back")},
         "decisions_total": {(status,): state.totals.get(status, 0) for status in get_args(Status)},
         "set_aside": {(task,): spoilt.count(task) for task in [*learnt_until, *spoilt]},
         "metric": _last_gates_metrics(state),
@@ -58,9 +59,14 @@ def _samples(state: CycleState) -> dict[str, Samples]:
     }
 
 
+def _is_undone(decision: Decision, state: CycleState) -> bool:
+    """Returns whether a rollback has withdrawn the decision's model, or the one that it was compared with."""
+    return decision.period in state.rolled_back or decision.compared_with in state.rolled_back
+
+
 def _last_gates_metrics(state: CycleState) -> Samples:
     samples: dict[tuple[str, ...], float] = {}
-    judged = [decision for decision in state.decisions if decision.metrics]
+    judged = [decision for decision in state.decisions if decision.metrics and not _is_undone(decision, state)]
     for decision in judged[-1:]:
         for model, by_task in {"new": decision.metrics, "served": decision.served_metrics}.items():
             for task, metrics in by_task.items():

@@ -30,6 +30,11 @@ def cycle(folder, *overrides, job=JOB, **options):
     return funnelrank.cycle(job, folder / "logs", overrides, out=folder / "out", **options)
 
 
+def metrics_of(out):
+    families = text_string_to_metric_families((out / "metrics.prom").read_text())
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+
+
 @pytest.fixture(scope="module")
 def four_days(tmp_path_factory):
     folder = tmp_path_factory.mktemp("four_days")
@@ -162,8 +167,12 @@ def test_a_rollback_lasts_and_later_models_leave_the_withdrawn_one_out(begun):
     out = begun / "out"
     assert funnelrank.rollback(out) == {"served": day(2), "withdrawn": day(3)}
     assert cycle(begun)["served"] == day(2) and bundle_id(out / "current") == bundle_id(out / day(2) / "bundle")
+    values = metrics_of(out)
+    assert [values["funnelrank_cycle_decision", status] for status in ("released", "rolled_back")] == [0, 1]
+    assert values["funnelrank_cycle_metric", "auc", "new", "click"] == decisions(out)[day(2)]["metrics"]["click"]["auc"]
     add_day(begun / "logs", 5)
     (after,) = cycle(begun)["decisions"]
+    assert metrics_of(out)["funnelrank_cycle_decision", "released"] == 1
     assert after["warm_start"] == after["compared_with"] == day(2) and after["learnt"]["click"] == [day(4)]
     assert [funnelrank.rollback(out)["served"] for _ in range(2)] == [day(2), day(1)]
     with pytest.raises(UserError, match="has no earlier release"):
@@ -233,8 +242,7 @@ def test_a_fitted_score_outlasts_a_day_that_teaches_nothing_of_its_goal(begun):
 def test_the_page_and_the_metrics_show_the_decisions_and_a_server_repeats_the_metrics(four_days, tmp_path):
     text = (four_days / "out/metrics.prom").read_text()
     assert promtool("check", "metrics", text=text) == (0, "")
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+    values = metrics_of(four_days / "out")
     assert values["funnelrank_cycle_served_timestamp_seconds",] == 1767484800  # 4 January, at midnight
     assert values["funnelrank_cycle_decisions_total", "released"] == 3
     auc = decisions(four_days / "out")[day(3)]["metrics"]["click"]["auc"]
