@@ -91,7 +91,9 @@ def test_a_period_that_has_not_ended_is_complete_only_by_its_own_marker(tmp_path
 
 
 def test_a_log_without_periods_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"has no partitions up to now\. Give the folder above ones such as dt=2026-05-01"):
+    with pytest.raises(
+        UserError, match=r"has no partitions up to now\. Give the folder above ones such as dt=2026-05-01"
+    ):
         log_of(tmp_path, "country=de")
     with pytest.raises(UserError, match="A recipe needs `period: hour`"):
         log_of(tmp_path, "dt=2026-05-01", unit="hour")
