@@ -99,11 +99,13 @@ def process_group(
     device: torch.device, timeout: timedelta = dist.default_pg_timeout, **options: Any
 ) -> Iterator[Workers]:
     """Makes this process a worker of a new default group, for the block. `options` go to `init_process_group`."""
+    excepthook = sys.excepthook  # torch wraps it for each group, and a cycle makes hundreds
     _init_process_group(device, timeout, **options)
     try:
         with _stoppable_worker(device, timeout) as workers:
             yield workers
     finally:
+        sys.excepthook = excepthook
         _destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """Whole cycles over a recipe that also serves from ids, over a table, and over unusual periods."""
 
+import sys
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -74,6 +75,13 @@ def test_the_gate_reads_only_some_files_of_a_large_period(tmp_path, monkeypatch)
         write(funnel(1500, 50 + part), tmp_path / f"logs/dt={day(3)}/{part}.parquet")
     assert statuses(funnelrank.cycle(JOB, tmp_path / "logs", out=tmp_path / "out")) == ["released"] * 2
     assert '"rows": 1500' in (tmp_path / "out" / day(2) / "comparison.json").read_text()
+
+
+def test_its_launches_leave_no_prefixes_on_a_later_traceback(tmp_path):
+    add_days(tmp_path / "logs", 1, 2)
+    before = sys.excepthook
+    assert statuses(funnelrank.cycle(JOB, tmp_path / "logs", out=tmp_path / "out")) == ["released"]
+    assert sys.excepthook is before
 
 
 def test_clicks_are_still_released_when_a_known_task_has_had_no_labels_for_months(tmp_path):
