@@ -14,6 +14,7 @@ from funnelrank.server.metrics import FixedCollector
 # Each metric's labels, and its help. A name that ends in _total is a counter's.
 METRICS = {
     "period_seconds": ((), "The length of a period."),
+    "lag_seconds": ((), "How long each decision waits for labels: the shortest window, in whole periods."),
     "decided_timestamp_seconds": ((), "The end of the newest period that has a decision."),
     "served_timestamp_seconds": ((), "The end of the period whose model is served."),
     "learnt_timestamp_seconds": (("task",), "The end of the newest period that the served model learnt the task from."),
@@ -46,8 +47,10 @@ def _samples(state: CycleState) -> dict[str, Samples]:
     served = state.served
     learnt_until = served.learnt_until if served else {}
     spoilt = [task for entry in last.set_aside for task in entry.tasks]
+    period_seconds = pace_of(state.newest).length.total_seconds()
     return {
-        "period_seconds": {(): pace_of(state.newest).length.total_seconds()},
+        "period_seconds": {(): period_seconds},
+        "lag_seconds": {(): state.lag * period_seconds},
         "decided_timestamp_seconds": {(): end_of(state.newest).timestamp()},
         "served_timestamp_seconds": {(): end_of(served.period).timestamp()} if served else {},
         "learnt_timestamp_seconds": {(task,): end_of(period).timestamp() for task, period in learnt_until.items()},

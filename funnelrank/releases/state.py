@@ -128,6 +128,8 @@ class CycleState(_Part):
     rolled_back: list[str] = Field(default_factory=list)
     seconds: float = 0.0
     """How long the last period took."""
+    lag: int = 0
+    """How many periods each decision waits for labels, which is the shortest window of a served task."""
     stored: list[str] = Field(default_factory=list)
     """The periods that may have a run or a bundle."""
     discarded: list[str] = Field(default_factory=list)

@@ -11,7 +11,7 @@ from funnelrank.job.schema import Job
 from funnelrank.launch.sequence import between_launches
 from funnelrank.releases.folder import COMPARISON, CycleFolder
 from funnelrank.releases.ledger import Ledger
-from funnelrank.releases.lessons import Lesson, PeriodsByTask, earliest_needed, plan_lesson
+from funnelrank.releases.lessons import Lesson, PeriodsByTask, earliest_needed, lag_of, plan_lesson
 from funnelrank.releases.state import CycleState, Decision, PeriodRecord
 from funnelrank.releases.summary import digest_of
 from funnelrank.runs.folder import RunFolder
@@ -51,6 +51,8 @@ class Decider:
             decision = self._decide_next(period)
         if decision:
             self._state.seconds = time.monotonic() - began
+            served_tasks = [name for name, task in self._job.tasks.items() if not task.auxiliary]
+            self._state.lag = min(lag_of(self.windows[name], period) for name in served_tasks)
             self._commit(decision)
         return decision
 

@@ -30,8 +30,9 @@ def half_of(part, whole, in_training):
     return {f'serving_feature_{name}{{job="a",feature="age"}}': values for name, values in series.items()}
 
 
-def hours_ago(series, hours, period_hours):
-    return {series: f"{-3600 * hours}", PERIOD: f"{3600 * period_hours}"}
+def hours_ago(series, hours, period_hours, lag_hours=0):
+    lag = {'cycle_lag_seconds{job="a"}': f"{3600 * lag_hours}"}
+    return {series: f"{-3600 * hours}", PERIOD: f"{3600 * period_hours}"} | lag
 
 
 def outlying(by_pod):
@@ -46,12 +47,15 @@ CASES = {
     "CycleLate": {
         "a night was missed": (hours_ago(DECIDED, 75, 24), 0, JOB),
         "tonight's run has taken 20 hours": (hours_ago(DECIDED, 48 + 3 + 20, 24), 0, None),
+        "every label takes a week": (hours_ago(DECIDED, 168 + 51, 24, lag_hours=168), 0, None),
+        "and a night was missed": (hours_ago(DECIDED, 168 + 75, 24, lag_hours=168), 0, JOB),
         "an hourly one has stopped": (hours_ago(DECIDED, 5, 1), 0, JOB),
         "an hourly one runs": (hours_ago(DECIDED, 3, 1), 0, None),
     },
     "CycleModelOld": {
         "three days without a release": (hours_ago(SERVED, 51 + 72, 24), 0, JOB),
         "two days without": (hours_ago(SERVED, 51 + 48, 24), 0, None),
+        "every label takes a week": (hours_ago(SERVED, 168 + 51, 24, lag_hours=168), 0, None),
         "an hourly one, for a day": (hours_ago(SERVED, 25, 1), 0, JOB),
         "an hourly one, for a night": (hours_ago(SERVED, 8, 1), 0, None),
     },

@@ -254,6 +254,14 @@ def test_the_page_and_the_metrics_show_the_decisions_and_a_server_repeats_the_me
     assert cycle_page('up 1\nfunnelrank_cycle_x{a="') == b"" == cycle_page("up 1\n")
 
 
+def test_the_metrics_tell_waiting_for_labels_from_being_late(tmp_path):
+    add_days(tmp_path / "logs", 1, 4)
+    cycle(tmp_path, "cycle.windows.click=2d")
+    values = metrics_of(tmp_path / "out")
+    assert values["funnelrank_cycle_decided_timestamp_seconds",] == 1767312000  # 2 January, at midnight
+    assert values["funnelrank_cycle_lag_seconds",] == 2 * 86400
+
+
 def test_it_runs_on_s3(s3, four_days):
     logs, out = f"s3://{s3.bucket}/cycle/logs", f"s3://{s3.bucket}/cycle/out"
     for file in sorted(four_days.glob("logs/*/*")):

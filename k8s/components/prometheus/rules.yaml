@@ -13,6 +13,7 @@ spec:
           expr: |
             time() - max by (job) (funnelrank_cycle_decided_timestamp_seconds)
             > 3 * max by (job) (funnelrank_cycle_period_seconds) + 3600
+              + max by (job) (funnelrank_cycle_lag_seconds)
           labels: {severity: critical}
           annotations:
             summary: "The last period that the cycle of {{ $labels.job }} decided ended {{ $value | humanizeDuration }} ago."
@@ -22,6 +23,7 @@ spec:
           expr: |
             time() - max by (job) (funnelrank_cycle_served_timestamp_seconds)
             > clamp_min(5 * max by (job) (funnelrank_cycle_period_seconds), 86400)
+              + max by (job) (funnelrank_cycle_lag_seconds)
           labels: {severity: warning}
           annotations:
             summary: "The model of {{ $labels.job }} has learnt nothing of the last {{ $value | humanizeDuration }}."
