@@ -7,10 +7,11 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from funnelrank.errors import did_you_mean
+from funnelrank.job.durations import Duration
 from funnelrank.job.section import Mistake, Name, OneOrMore, Section, short_for
 from funnelrank.job.sources import PathText
 from funnelrank.recipe.sections import CounterSpec, Files, HistorySpec, Item, Join, Outcome, SplitSpec, TableFiles
-from funnelrank.recipe.values import Duration, FalseForNone, Names, parse_memory, parse_time
+from funnelrank.recipe.values import FalseForNone, Names, parse_memory, parse_time
 
 USUAL_REQUEST = "request_id"
 _USUAL_DELAY = timedelta(minutes=1)

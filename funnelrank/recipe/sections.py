@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from funnelrank.job.durations import Duration
 from funnelrank.job.section import Mistake, Name, OneOrMore, Section, short_for
 from funnelrank.job.sources import PathText, Source
-from funnelrank.recipe.values import Duration, NameOrFalse, Names, Pairs, parse_share_or_time
+from funnelrank.recipe.values import NameOrFalse, Names, Pairs, parse_share_or_time
 
 
 class Files(Source):

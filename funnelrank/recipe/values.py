@@ -5,8 +5,6 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from funnelrank.job.durations import Duration as Duration
-from funnelrank.job.durations import format_duration as format_duration
 from funnelrank.job.durations import number_and_unit
 from funnelrank.job.section import Name, OneOrMore, Shorthand
 

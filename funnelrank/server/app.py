@@ -120,10 +120,8 @@ class _Routes:
         training_shares = bundle.training_shares if bundle else {}
         staged = self._worker.stage.state()
         of_state = state_gauges(self._worker.state) if self._worker.state else ()
-        page = self._worker.metrics.page(info, training_shares, staged.refused, of_state) + cycle_page(
-            staged.cycle_metrics
-        )
-        return Response(page, media_type=CONTENT_TYPE_LATEST)
+        page = self._worker.metrics.page(info, training_shares, staged.refused, of_state)
+        return Response(page + cycle_page(staged.cycle_metrics), media_type=CONTENT_TYPE_LATEST)
 
     async def _require_schema(self, request: Request) -> tuple[LoadedBundle, dict[str, Any]]:
         """Returns the bundle, and what its callers send."""

@@ -14,10 +14,11 @@ import numpy as np
 from numba import types
 
 from funnelrank.features.kernels.compiling import inlined, kernel, reads, writes
+from funnelrank.job.durations import format_duration
 from funnelrank.recipe.recipe import Recipe
 from funnelrank.recipe.state.changes import Changes
 from funnelrank.recipe.state.keys import KeyColumns
-from funnelrank.recipe.values import MICROSECOND, format_duration
+from funnelrank.recipe.values import MICROSECOND
 
 # A tally has the times of its first and its last event, the time that its sums are decayed to, and the sums. For each
 # half-life, those are the events and then each outcome.
